@@ -1,0 +1,1 @@
+"""Paths, selectors, Flax boxes, argument checks and dtypes."""

@@ -1,0 +1,44 @@
+"""The role of each axis of one leaf."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """`Axes`, resolved against a shape. Axes are sorted and not negative; an unfactored leaf has no rows or cols."""
+
+    ndim: int
+    rows: tuple[int, ...] = ()
+    cols: tuple[int, ...] = ()
+    stack: tuple[int, ...] = ()
+
+    @property
+    def factored(self) -> bool:
+        return bool(self.rows)
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        return tuple(range(self.ndim))
+
+    @property
+    def within_layer(self) -> tuple[int, ...]:
+        """The axes that share one clip and one parameter scale."""
+        return self._without(self.stack)
+
+    @property
+    def row_axes(self) -> tuple[int, ...]:
+        """The axes that the row factor keeps."""
+        return self._without(self.cols)
+
+    @property
+    def col_axes(self) -> tuple[int, ...]:
+        """The axes that the column factor keeps."""
+        return self._without(self.rows)
+
+    @property
+    def matrix_axes(self) -> tuple[int, ...]:
+        """The axes that count matrices."""
+        return self._without(self.rows + self.cols)
+
+    def _without(self, axes: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(axis for axis in self.axes if axis not in axes)

@@ -1,0 +1,60 @@
+"""State that is laid out across devices as its parameter is, and the types that `shard_map` adds."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
+
+from optaxext._base.boxes import box_like, unbox
+from optaxext._base.checks import is_traced
+
+
+def zeros_for(param: Any, dtype: DTypeLike, kept_axes: Sequence[int] | None = None) -> Any:
+    """Zeros for the `kept_axes` of a boxed or bare parameter, with their sharding and their Flax metadata."""
+    array = unbox(param)
+    shape = jnp.shape(array)
+    kept = range(len(shape)) if kept_axes is None else kept_axes
+    zeros = jnp.zeros([shape[axis] for axis in kept], dtype, **_placement(array, kept))
+    return box_like(param, make_varying(zeros, varying_axes(array)), kept)
+
+
+def varying_axes(leaf: Any) -> frozenset[Any]:
+    """The mesh axes of an enclosing `shard_map` along which `leaf` differs between devices."""
+    kind = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
+    manual = getattr(kind, "manual_axis_type", None)
+    return frozenset(manual.varying if manual is not None else ())
+
+
+def make_varying(leaf: Any, axes: Iterable[Any]) -> Any:
+    """`leaf`, typed as differing between devices along `axes` too."""
+    missing = tuple(frozenset(axes) - varying_axes(leaf))
+    return jax.lax.pcast(leaf, missing, to="varying") if missing else leaf
+
+
+def refuse_split(owner: str, grads: Mapping[str, Any], params: Mapping[str, Any] | None, replicas: Any = ()) -> None:
+    """Raises if `shard_map` has split a parameter: a statistic of one shard is not that of the whole."""
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return
+    for path, grad in grads.items():
+        split = varying_axes(grad) & varying_axes((params or grads)[path]) - frozenset(replicas)
+        if split:
+            raise ValueError(
+                f'{owner} needs the whole of "{path}", but shard_map splits it along {sorted(map(str, split))}. '
+                "Call update outside shard_map: under jit, sharded arrays work as they are. If every device holds "
+                "a whole copy, average the gradients with lax.pmean first."
+            )
+
+
+def _placement(array: Any, kept: Sequence[int]) -> dict[str, Any]:
+    """Explicit shardings are part of the type. Auto ones are known only for concrete arrays."""
+    sharding = jax.typeof(array).sharding if is_traced(array) else getattr(array, "sharding", None)
+    if not isinstance(sharding, NamedSharding) or sharding.mesh.empty:
+        return {}
+    spec = PartitionSpec(*(sharding.spec[axis] if axis < len(sharding.spec) else None for axis in kept))
+    if isinstance(array, jax.Array) and not is_traced(array):
+        return {"device": sharding.update(spec=spec)}
+    is_typed = sharding.mesh.explicit_axes and (is_traced(array) or sharding.mesh.are_all_axes_explicit)
+    return {"out_sharding": sharding.update(spec=spec)} if is_typed else {}

@@ -1,0 +1,1 @@
+"""Array maths on one leaf. Nothing here knows about trees."""

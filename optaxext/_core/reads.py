@@ -1,0 +1,53 @@
+"""Reductions that read their array in place, and store nothing of its size."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from optaxext._base.dtypes import widen
+
+# Below this many entries, a stored square stays in the cache and costs less than a barrier does to compile.
+_MIN_SEPARATE_SIZE = 2**13
+
+
+def read_apart(reader: int, *arrays: jax.Array) -> tuple[jax.Array, ...]:
+    """`arrays` at float32 or wider, as a read that shares no work with those of another `reader`.
+
+    XLA:CPU fuses a cast, a broadcast or a square into a reduction only while nothing else uses it; once shared, it is
+    written to memory. Accelerators share one read between reductions, so there the barrier would cost a pass.
+    """
+    if arrays[0].size >= _MIN_SEPARATE_SIZE:
+        # The tag keeps equal barriers from being merged.
+        arrays = lax.platform_dependent(
+            *arrays, cpu=lambda *same: lax.optimization_barrier((same, reader))[0], default=lambda *same: same
+        )
+    return tuple(widen(array) for array in arrays)
+
+
+def abs_square(x: jax.Array) -> jax.Array:
+    """|x|^2, real for complex `x` too."""
+    return jnp.square(x.real) + jnp.square(x.imag) if jnp.iscomplexobj(x) else jnp.square(x)
+
+
+def mean_over(x: jax.Array, axes: tuple[int, ...], present: tuple[int, ...] | None = None) -> jax.Array:
+    """The mean over a leaf's `axes`, or 0 if there is nothing. `present` lists the leaf's axes that `x` still has."""
+    own = axes if present is None else tuple(index for index, axis in enumerate(present) if axis in axes)
+    return jnp.sum(x, own) / float(max(1, math.prod(x.shape[axis] for axis in own))) if own else x
+
+
+def mean_square(x: jax.Array, axes: tuple[int, ...], reader: int = 0) -> jax.Array:
+    """The mean of |x|^2 over `axes`."""
+    return mean_over(abs_square(read_apart(reader, x)[0]), axes)
+
+
+def spread(x: jax.Array, present: tuple[int, ...], wanted: tuple[int, ...]) -> jax.Array:
+    """`x`, which has a leaf's axes `present` or is a scalar, ready to broadcast against its axes `wanted`."""
+    missing = [index for index, axis in enumerate(wanted) if axis not in present]
+    return jnp.expand_dims(x, missing) if x.ndim and missing else x
+
+
+def scale(x: jax.Array, factor: jax.Array) -> jax.Array:
+    """`x` times a real factor, under strict dtype promotion too."""
+    return x * jnp.asarray(factor, x.dtype)

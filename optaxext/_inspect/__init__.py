@@ -1,0 +1,1 @@
+"""Reads optimizer state and traces init. Nothing here steps."""

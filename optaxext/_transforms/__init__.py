@@ -1,0 +1,1 @@
+"""One Optax transformation a file: its state, init and update."""
