@@ -1,0 +1,29 @@
+"""Every test runs on eight CPU devices, under strict dtype and rank promotion, with seeded property tests."""
+
+import jax
+import pytest
+from hypothesis import HealthCheck, settings
+
+jax.config.update("jax_num_cpu_devices", 8)
+
+settings.register_profile(
+    "quick", max_examples=15, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def promotion(request):
+    lenient = request.node.get_closest_marker("lenient") is not None
+    with (
+        jax.numpy_dtype_promotion("standard" if lenient else "strict"),
+        jax.numpy_rank_promotion("allow" if lenient else "raise"),
+    ):
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def release_compiled_programs():
+    """A process that keeps thousands of compiled programs runs out of memory mappings."""
+    yield
+    jax.clear_caches()
