@@ -1,9 +1,78 @@
 """Fast Adafactor, warmups, parameter groups, adaptive accumulation, fusion and checkpoints for Optax."""
 
-from optaxext import schedules
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from optaxext import presets, schedules
 from optaxext._base.axes import Axes
+from optaxext._inspect.batch_size import BatchSizer, largest_batch
+from optaxext._inspect.describe import describe
+from optaxext._inspect.metrics import learning_rates, metrics
+from optaxext._inspect.report import Report
+from optaxext._inspect.shardings import state_shardings
+from optaxext._transforms.accumulate import accumulate
+from optaxext._transforms.accumulation_rules import AngleThreshold, GradientDirection, NoiseScale
 from optaxext._transforms.adafactor import adafactor
 from optaxext._transforms.clip_by_rms import clip_by_rms
 from optaxext._transforms.factored_moments import scale_by_factored_moments
+from optaxext._transforms.fuse import fuse
+from optaxext._transforms.group_controls import end_epoch, set_rate_scale
+from optaxext._transforms.groups import Group
+from optaxext._transforms.kahan import kahan_summation
+from optaxext._transforms.micro_batch import MicroBatch, Rule
 from optaxext._transforms.parameter_rms import scale_by_parameter_rms
+from optaxext._transforms.partition import partition
+from optaxext._transforms.plateau import Plateau
+from optaxext._transforms.skip_spikes import skip_spikes
+from optaxext._transforms.stochastic_rounding import stochastic_rounding
 from optaxext._transforms.warmup import scale_by_warmup
+
+if TYPE_CHECKING:
+    from optaxext import checkpoint, config, interop, plot  # noqa: F401
+
+__all__ = [
+    "AngleThreshold",
+    "Axes",
+    "BatchSizer",
+    "GradientDirection",
+    "Group",
+    "MicroBatch",
+    "NoiseScale",
+    "Plateau",
+    "Report",
+    "Rule",
+    "accumulate",
+    "adafactor",
+    "clip_by_rms",
+    "describe",
+    "end_epoch",
+    "fuse",
+    "kahan_summation",
+    "largest_batch",
+    "learning_rates",
+    "metrics",
+    "partition",
+    "presets",
+    "scale_by_factored_moments",
+    "scale_by_parameter_rms",
+    "scale_by_warmup",
+    "schedules",
+    "set_rate_scale",
+    "skip_spikes",
+    "state_shardings",
+    "stochastic_rounding",
+]
+
+# These bring in Orbax, YAML or Matplotlib, so they load on first use.
+_LAZY_MODULES = ("checkpoint", "config", "interop", "plot")
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in _LAZY_MODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY_MODULES})

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -49,6 +50,12 @@ class Leaves:
         nodes = dict(zip(_unique_paths([keys for keys, _ in keyed]), (node for _, node in keyed), strict=True))
         bare = ((path, _as_array(unbox(node))) for path, node in nodes.items())
         return cls(treedef, nodes, {path: leaf for path, leaf in bare if is_trainable(leaf)})
+
+    @functools.cached_property
+    def bare(self) -> dict[str, Any]:
+        """Every array, trainable or not: a selector that picks only integer leaves is no mistake."""
+        others = {path: unbox(node) for path, node in self.nodes.items() if path not in self.arrays}
+        return self.arrays | {path: leaf for path, leaf in others.items() if hasattr(leaf, "shape")}
 
     def only(self, values: Mapping[str, Any]) -> Any:
         """This tree with `values` at their paths, boxed as before, and None everywhere else."""

@@ -1,0 +1,1 @@
+"""Speed and memory races, compile-only checks and studies."""
