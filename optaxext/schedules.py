@@ -18,7 +18,15 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optaxext._base.checks import MAX_STEPS, check_choice, check_count, check_positive, check_range, check_rate, is_traced
+from optaxext._base.checks import (
+    MAX_STEPS,
+    check_choice,
+    check_count,
+    check_positive,
+    check_range,
+    check_rate,
+    is_traced,
+)
 from optaxext._base.dtypes import Scalar, as_float
 
 __all__ = ["cooldown", "inverse_sqrt", "one_cycle", "relative_step", "warmup", "warmup_polynomial"]

@@ -18,9 +18,7 @@ def is_traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
-def check_range(
-    name: str, value: Any, low: float, high: float = math.inf, *, ends: str = "[)", hint: str = ""
-) -> None:
+def check_range(name: str, value: Any, low: float, high: float = math.inf, *, ends: str = "[)", hint: str = "") -> None:
     """Requires a number between `low` and `high`; `ends` says which of them are included."""
     if is_traced(value):
         return

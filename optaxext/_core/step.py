@@ -9,9 +9,9 @@ import jax.numpy as jnp
 
 from optaxext._base.dtypes import Scalar, statistics_dtype, widen
 from optaxext._base.layout import Layout
+from optaxext._core import safe
 from optaxext._core.moments import Moments, Normalizer, normalize
 from optaxext._core.reads import mean_square, scale, spread
-from optaxext._core.safe import above_zero
 
 
 class Numbers(NamedTuple):
@@ -35,6 +35,7 @@ class Variant:
     # What multiplies the weight decay: the rate, the rate times the parameter scale, or nothing.
     decay_scaled_by: Literal["rate", "step_size", "nothing"] = "rate"
     backend: str = "xla"
+    maximize: bool = False
 
 
 # Jitted so that leaves of one shape are traced and lowered once. XLA inlines the call.
@@ -60,15 +61,18 @@ def adafactor_step(
     if param is not None and cast.min_scale is not None:
         step_size = step_size * parameter_scale(param, cast.min_scale, layout).astype(dtype)
 
+    descent = -step_size if variant.maximize else step_size
     if velocity is None:
-        update, moments = normalize(grad, moments, normalizer, -step_size, layout, variant.backend)
+        update, moments = normalize(grad, moments, normalizer, -descent, layout, variant.backend)
     else:
         one = jnp.ones((), dtype)
-        before, after = (one, step_size) if variant.momentum_before_rate else (step_size, one)
+        before, after = (one, descent) if variant.momentum_before_rate else (descent, one)
         step, moments = normalize(grad, moments, normalizer, (1 - cast.momentum) * before, layout, variant.backend)
         step = step.astype(jnp.result_type(dtype, 1j)) if jnp.iscomplexobj(velocity) else step
         step = step + scale(velocity.astype(step.dtype), cast.momentum)
-        update, velocity = scale(step, spread(-after, layout.stack, layout.axes)), step.astype(velocity.dtype)
+        velocity = step.astype(velocity.dtype)
+        # Reading the stored velocity, not the sum, lets XLA overwrite the old one without copying it first.
+        update = scale(velocity.astype(step.dtype), spread(-after, layout.stack, layout.axes))
 
     if param is not None and cast.weight_decay is not None:
         factor = {"rate": cast.rate, "step_size": step_size, "nothing": 1.0}[variant.decay_scaled_by]
@@ -80,5 +84,6 @@ def adafactor_step(
 def parameter_scale(param: jax.Array, min_scale: Scalar, layout: Layout) -> jax.Array:
     """max(min_scale, rms(param)) for each layer."""
     squares = mean_square(param, layout.within_layer)
-    least = above_zero(jnp.asarray(min_scale, squares.dtype) ** 2)
-    return jnp.sqrt(jnp.clip(squares, least, jnp.finfo(squares.dtype).max))
+    # The bound applies to the root, since the square of a `min_scale` such as 1e-30 underflows.
+    root = jnp.where(squares == 0, 0.0, safe.sqrt(jnp.minimum(squares, jnp.finfo(squares.dtype).max)))
+    return jnp.maximum(root, jnp.asarray(min_scale, squares.dtype))

@@ -124,8 +124,7 @@ def adafactor(
         check_positive("clipping_threshold", clipping_threshold, hint="Pass None to turn clipping off.")
     check_flag("multiply_by_parameter_scale", multiply_by_parameter_scale)
     check_range("min_parameter_scale", min_parameter_scale, 0)
-    if momentum is not None:
-        check_range("momentum", momentum, 0, 1, hint="Pass a decay such as 0.9, or None for no momentum.")
+    check_momentum("momentum", momentum)
     check_flag("momentum_before_rate", momentum_before_rate)
     check_rate("weight_decay", weight_decay)
     check_choice("backend", backend, ("xla", "pallas"))
@@ -149,13 +148,14 @@ def from_recipe(recipe: Recipe) -> optax.GradientTransformationExtraArgs:
     """The Adafactor that `recipe` describes."""
     check_axes(recipe.axes)
     check_mask(recipe.weight_decay_mask)
-    decays = not _is_off(recipe.weight_decay)
+    decays = not is_off(recipe.weight_decay)
 
     def init(params: optax.Params) -> AdafactorState:
         leaves = Leaves.of(params)
         require_mask_fits(recipe.weight_decay_mask, leaves)
         first_rate = jnp.copy(value_at(recipe.learning_rate, jnp.zeros((), jnp.int32)))
-        return AdafactorState(init_moments(leaves, recipe.axes), _init_momentum(recipe, leaves), first_rate)
+        moments = init_moments(leaves, recipe.axes, recipe.decay)
+        return AdafactorState(moments, _init_momentum(recipe, leaves), first_rate)
 
     def update(
         updates: optax.Updates, state: AdafactorState, params: optax.Params = None, **_: Any
@@ -213,5 +213,11 @@ def _numbers_at(recipe: Recipe, step: jax.Array) -> Numbers:
     )
 
 
-def _is_off(value: Any) -> bool:
-    return value is None or not (callable(value) or is_traced(value) or value != 0)
+def check_momentum(name: str, value: Scalar | None) -> None:
+    if value is not None:
+        check_range(name, value, 0, 1, hint="Pass a decay such as 0.9, or None for no momentum.")
+
+
+def is_off(setting: Any) -> bool:
+    """Whether `setting` is None, or known to be 0."""
+    return setting is None or not (callable(setting) or is_traced(setting) or float(setting))

@@ -11,13 +11,14 @@ import optax
 from optaxext._base import scope
 from optaxext._base.axes import Axes, AxesRules, check_axes, layout_of, require_rules_match
 from optaxext._base.boxes import rebox, unbox
-from optaxext._base.checks import check_count, check_range
+from optaxext._base.checks import check_count, check_range, is_traced
 from optaxext._base.dtypes import Scalar, as_float, statistics_dtype
 from optaxext._base.layout import Layout
 from optaxext._base.paths import Leaves
 from optaxext._base.sharding import refuse_split, zeros_for
 from optaxext._base.transformation import Inputs, Widening, check_state_shapes, read_inputs
 from optaxext._core.moments import Moments
+from optaxext._core.safe import above_zero
 from optaxext._core.step import Numbers, Variant, adafactor_step
 
 
@@ -40,8 +41,16 @@ class Decay:
 
     def mix(self, step: jax.Array) -> jax.Array:
         """1 - b, the new gradient's share."""
-        age = jnp.maximum(as_float(step - jnp.asarray(self.offset, step.dtype)) + 1, 1)
-        return jnp.maximum(1 - as_float(self.max_decay), age ** -as_float(self.rate))
+        offset = jnp.asarray(self.offset, step.dtype)
+        # Integers tell late steps apart, but subtracting a negative offset from one could overflow.
+        since = as_float(step - jnp.maximum(offset, 0)) - as_float(jnp.minimum(offset, 0))
+        return jnp.maximum(1 - as_float(self.max_decay), jnp.maximum(since + 1, 1) ** -as_float(self.rate))
+
+    def first_moment(self, zeros: jax.Array) -> jax.Array:
+        """A moment of exactly 0 takes its first gradient whole. After a negative offset, it must not."""
+        if not is_traced(self.offset) and int(self.offset) >= 0:
+            return zeros
+        return jnp.where(self.offset < 0, above_zero(zeros), zeros)
 
 
 def checked_decay(decay_rate: Scalar, decay_offset: int, max_decay: Scalar) -> Decay:
@@ -52,7 +61,7 @@ def checked_decay(decay_rate: Scalar, decay_offset: int, max_decay: Scalar) -> D
     return Decay(decay_rate, decay_offset, max_decay)
 
 
-def init_moments(params: Leaves, axes: AxesRules) -> FactoredMomentsState:
+def init_moments(params: Leaves, axes: AxesRules, decay: Decay) -> FactoredMomentsState:
     """Zero moments, each sharded as the axes that it keeps are."""
     require_rules_match(axes, params.arrays)
     layouts = {path: layout_of(axes, path, param) for path, param in params.arrays.items()}
@@ -62,7 +71,7 @@ def init_moments(params: Leaves, axes: AxesRules) -> FactoredMomentsState:
         if param.size:
             for field, kept in _kept_axes(layouts[path]).items():
                 fields[field][path] = zeros_for(params.nodes[path], statistics_dtype(param), kept)
-    return FactoredMomentsState(jnp.zeros((), jnp.int32), **fields)
+    return FactoredMomentsState(jnp.zeros((), jnp.int32), **jax.tree.map(decay.first_moment, fields))
 
 
 def read_moments(
@@ -120,7 +129,7 @@ def scale_by_factored_moments(
     check_axes(axes)
 
     def init(params: optax.Params) -> FactoredMomentsState:
-        return init_moments(Leaves.of(params), axes)
+        return init_moments(Leaves.of(params), axes, decay)
 
     def update(
         updates: optax.Updates, state: FactoredMomentsState, params: optax.Params = None, **_: Any

@@ -1,0 +1,82 @@
+"""Updates that land a narrow weight exactly on a number that its dtype holds.
+
+Everything stays in float32. A cast down and up again would not do: XLA may skip it to keep excess precision, and
+`lax.reduce_precision` flushes float16's subnormals, among which small weights live.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+_EXPONENT_BITS = np.uint32(0x7F800000)
+
+
+def compensated_step(
+    weight: jax.Array, update: jax.Array, owed: jax.Array, dtype: np.dtype
+) -> tuple[jax.Array, jax.Array]:
+    """The part of `update` plus what is `owed` that a weight of `dtype` can take, and what is owed after that."""
+    wanted = update + owed
+    nearest, gap = _nearest(weight + wanted, dtype)
+    step = nearest - weight
+    moves = _moves(weight, update)
+    # Only a weight at the end of its range falls further short than one gap, and that debt could never be paid.
+    return jnp.where(moves, step, update), jnp.where(moves, jnp.clip(wanted - step, -gap, gap), owed)
+
+
+def stochastic_step(weight: jax.Array, update: jax.Array, uniform: jax.Array, dtype: np.dtype) -> jax.Array:
+    """A step to one of the two numbers of `dtype` around weight + update, whose expectation is `update`."""
+    nearest, gap = _nearest(weight + update, dtype)
+    # Not (weight + update) - nearest: that sum has already lost the low bits of a small update.
+    missed = update - (nearest - weight)
+    target = nearest + jnp.where(uniform * gap < jnp.abs(missed), jnp.sign(missed) * gap, 0.0)
+    return jnp.where(_moves(weight, update), _saturate(target, dtype) - weight, update)
+
+
+def stream_key(*words: jax.Array | np.uint32) -> jax.Array:
+    """One unsigned word that depends on all of `words`."""
+    key = jnp.uint32(0x9E3779B9)
+    for word in words:
+        key = _scramble(key ^ word)
+    return key
+
+
+def uniform_noise(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Numbers in (0, 1], each a hash of `key` and its own index, and so the same under any sharding.
+
+    Unlike `jax.random`, which XLA:CPU runs as a loop over stored arrays, this fuses into the step that uses it.
+    """
+    index = jnp.zeros(shape, jnp.uint32)
+    for axis in range(len(shape)):
+        index += lax.broadcasted_iota(jnp.uint32, shape, axis) * np.uint32(math.prod(shape[axis + 1 :]) % 2**32)
+    # The key enters twice, or two streams would be shifted copies of each other.
+    bits = _scramble(_scramble(index + key) ^ key)
+    return (bits.astype(jnp.float32) + 0.5) * 2.0**-32
+
+
+def _scramble(word: jax.Array) -> jax.Array:
+    """MurmurHash3's finalizer: each bit of `word` flips each bit of the result half of the time."""
+    word = (word ^ (word >> 16)) * np.uint32(0x85EBCA6B)
+    word = (word ^ (word >> 13)) * np.uint32(0xC2B2AE35)
+    return word ^ (word >> 16)
+
+
+def _nearest(x: jax.Array, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
+    """The finite number of `dtype` that is nearest to `x`, and the gap between such numbers there."""
+    x, narrow = _saturate(x, dtype), jnp.finfo(dtype)
+    power_of_two = lax.bitcast_convert_type(lax.bitcast_convert_type(x, jnp.uint32) & _EXPONENT_BITS, jnp.float32)
+    least_gap = max(float(narrow.smallest_subnormal), float(jnp.finfo(jnp.float32).tiny))
+    gap = jnp.maximum(power_of_two * float(narrow.eps), least_gap)
+    return jnp.round(x / gap) * gap, gap
+
+
+def _saturate(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    largest = float(jnp.finfo(dtype).max)
+    return jnp.clip(x, -largest, largest)
+
+
+def _moves(weight: jax.Array, update: jax.Array) -> jax.Array:
+    """A zero update must change nothing, and one that is not finite must still show."""
+    return (update != 0) & jnp.isfinite(update) & jnp.isfinite(weight)

@@ -1,0 +1,113 @@
+"""A wrapper that drops steps whose gradient is not finite, or far larger than the recent ones.
+
+The inner optimizer always runs, and its results are then kept or discarded entry by entry. That fuses into its own
+arithmetic, where a `lax.cond` would copy every full-size tree that it returns.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from optaxext._base import scope
+from optaxext._base.boxes import rebox, unbox
+from optaxext._base.checks import check_count, check_positive, is_traced, static_count
+from optaxext._base.dtypes import Scalar, as_float, cast_like, widen
+from optaxext._base.paths import Leaves
+from optaxext._base.sharding import refuse_split, varying_axes
+from optaxext._base.transformation import (
+    Inputs,
+    Widening,
+    as_transformation,
+    check_state_shapes,
+    read_inputs,
+    widen_for,
+)
+from optaxext._core.norms import global_norm
+from optaxext._core.spikes import BLANK, History, judge
+
+
+class SkipSpikesState(NamedTuple):
+    """The two windows of gradient norms are oldest first, with -1 where they hold none."""
+
+    skipped: jax.Array
+    accepted_norms: jax.Array
+    rejected_norms: jax.Array
+    inner: optax.OptState
+
+
+def skip_spikes(
+    inner: optax.GradientTransformation, *, sigma: Scalar = 6.0, window: int = 128
+) -> optax.GradientTransformationExtraArgs:
+    """Drops a step whose gradient is not finite or is a spike: its updates are zero and `inner` keeps its state.
+
+    A spike's global norm exceeds the mean of the last `window` accepted norms by `sigma` standard deviations. None is
+    looked for until half a window is known. Once half of the last `window` finite steps were spikes, the rise is taken
+    to be lasting, and their norms become the accepted ones. `metrics` counts dropped steps as `spikes/skipped`.
+
+    ```python
+    import optaxext as ox
+
+    tx = ox.skip_spikes(ox.adafactor(1e-2), sigma=6.0, window=128)
+    ```
+    """
+    inner = as_transformation("inner", inner)
+    check_positive("sigma", sigma, hint="Pass a number of standard deviations, such as 6.0.")
+    check_count("window", window, 2, hint="Pass the number of recent steps to compare with, such as 128.")
+
+    def init(params: optax.Params) -> SkipSpikesState:
+        leaves = Leaves.of(params)
+        with scope.whole_tree(leaves.arrays):
+            inner_state = inner.init(leaves.only(widen_for(inner, leaves.arrays)))
+        accepted, rejected = (jnp.full(static_count("window", window), as_float(BLANK)) for _ in History._fields)
+        return SkipSpikesState(jnp.zeros((), jnp.int32), accepted, rejected, inner_state)
+
+    def update(
+        updates: optax.Updates, state: SkipSpikesState, params: optax.Params = None, **extra: Any
+    ) -> tuple[optax.Updates, SkipSpikesState]:
+        inputs = read_inputs(updates, params)
+        refuse_split("skip_spikes", inputs.grads, inputs.params)
+        if not is_traced(window):
+            check_state_shapes("skip_spikes", {"accepted_norms": (int(window),)}, state._asdict())
+        history = History(unbox(state.accepted_norms), unbox(state.rejected_norms))
+        dtype = history.accepted.dtype
+        accept, history = judge(history, _shared_norm(inputs).astype(dtype), jnp.asarray(sigma, dtype))
+
+        steps, stepped = _run(inner, inputs, state.inner, extra)
+        kept = jax.tree.map(lambda new, old: jnp.where(accept, new, old), cast_like(state.inner, stepped), state.inner)
+        skipped = unbox(state.skipped)
+        new_state = SkipSpikesState(
+            rebox(state.skipped, jnp.where(accept, skipped, optax.safe_increment(skipped))),
+            rebox(state.accepted_norms, history.accepted),
+            rebox(state.rejected_norms, history.rejected),
+            cast_like(state.inner, kept),
+        )
+        return inputs.updates({path: jnp.where(accept, widen(step), 0) for path, step in steps.items()}), new_state
+
+    return Widening(init, update)
+
+
+def _shared_norm(inputs: Inputs) -> jax.Array:
+    """The global norm. Where `shard_map` gives each device its own gradient, the largest, so that all decide alike."""
+    norm = global_norm([lax.stop_gradient(grad) for grad in inputs.grads.values()])
+    devices = tuple(varying_axes(norm))
+    return lax.pmax(jnp.where(jnp.isnan(norm), jnp.inf, norm), devices) if devices else norm
+
+
+def _run(
+    inner: optax.GradientTransformationExtraArgs, inputs: Inputs, state: optax.OptState, extra: dict[str, Any]
+) -> tuple[dict[str, jax.Array], optax.OptState]:
+    """One step of `inner` on the trainable leaves alone: its updates by path, and its new state."""
+    grads, like, params = dict(widen_for(inner, inputs.grads)), inputs.grad_leaves, None
+    if inputs.param_leaves is not None:
+        weights = widen_for(inner, inputs.param_leaves.arrays)
+        params = inputs.param_leaves.only(weights)
+        if len(grads) < len(weights) and not isinstance(inner, Widening):
+            # Given a None gradient, Optax's optimizers drop that leaf from their state.
+            zeros = {path: jnp.zeros_like(weight) for path, weight in weights.items() if path not in grads}
+            grads, like = grads | zeros, inputs.param_leaves
+    with scope.whole_tree(inputs.subjects):
+        updates, state = inner.update(like.only(grads), state, params, **extra)
+    return {path: step for path, step in Leaves.of(updates).arrays.items() if path in inputs.grads}, state

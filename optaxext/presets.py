@@ -1,0 +1,344 @@
+"""Other libraries' Adafactors, under their own argument names and defaults, so that a recipe can be pasted.
+
+All of them run the implementation of `optaxext.adafactor`. Below, t = step + 1, u is the normalized and clipped
+gradient, and a rate may be a number or a schedule.
+
+```python
+import optaxext as ox
+
+tx = ox.presets.transformers(lr=1e-3, scale_parameter=False, relative_step=False)
+```
+
+The presets of PyTorch libraries take two more arguments. `weight_decay_mask`, a selector or a tree of booleans, stands
+in for a parameter group without decay. `axes` is as in `adafactor`, except that rows and columns default to the last
+two axes; it serves kernels that Flax lays out otherwise than PyTorch, and stacked layers.
+"""
+
+import dataclasses
+import math
+import numbers
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from optax import GradientTransformationExtraArgs, Params, ScalarOrSchedule, Schedule
+
+from optaxext import schedules
+from optaxext._base.axes import Axes, AxesRules, check_axes
+from optaxext._base.checks import (
+    MAX_STEPS,
+    check_count,
+    check_flag,
+    check_positive,
+    check_range,
+    check_rate,
+    float_dtype,
+    is_traced,
+)
+from optaxext._base.dtypes import Scalar, as_float
+from optaxext._base.paths import Leaves, quote_paths
+from optaxext._base.transformation import Widening, value_at
+from optaxext._core.step import Variant
+from optaxext._transforms.adafactor import AdafactorState, Recipe, check_momentum, from_recipe, is_off
+from optaxext._transforms.factored_moments import Decay
+
+__all__ = ["big_vision", "bit_transformer", "optax", "torch", "transformers"]
+
+# Under this least parameter scale, a zero parameter needs a thousand steps at the full relative rate to reach 0.01.
+_STUCK_SCALE = 1e-6
+
+
+def optax(
+    learning_rate: ScalarOrSchedule | None = None,
+    min_dim_size_to_factor: int = 128,
+    decay_rate: Scalar = 0.8,
+    decay_offset: int = 0,
+    multiply_by_parameter_scale: bool = True,
+    clipping_threshold: Scalar | None = 1.0,
+    momentum: Scalar | None = None,
+    dtype_momentum: DTypeLike | None = "float32",
+    weight_decay_rate: ScalarOrSchedule | None = None,
+    eps: Scalar = 1e-30,
+    factored: bool = True,
+    weight_decay_mask: Any = None,
+) -> GradientTransformationExtraArgs:
+    """`optax.adafactor`. No rate means a rate of 1, and `weight_decay_rate` is not multiplied by the rate."""
+    rate = 1.0 if learning_rate is None else learning_rate
+    check_rate("learning_rate", rate)
+    check_count("min_dim_size_to_factor", min_dim_size_to_factor)
+    check_flag("multiply_by_parameter_scale", multiply_by_parameter_scale)
+    if clipping_threshold is not None:
+        check_positive("clipping_threshold", clipping_threshold, hint="Pass None to turn clipping off.")
+    check_momentum("momentum", momentum)
+    if weight_decay_rate is not None:
+        check_rate("weight_decay_rate", weight_decay_rate)
+    check_range("eps", eps, 0)
+    recipe = Recipe(
+        learning_rate=rate,
+        decay=_optax_decay(decay_rate, decay_offset),
+        eps=eps,
+        clipping_threshold=clipping_threshold,
+        min_parameter_scale=1e-3 if multiply_by_parameter_scale else None,
+        momentum=momentum,
+        dtype_momentum=None if dtype_momentum is None else float_dtype("dtype_momentum", dtype_momentum),
+        weight_decay=weight_decay_rate,
+        weight_decay_mask=weight_decay_mask,
+        axes=Axes(min_size=min_dim_size_to_factor, factored=factored),
+        variant=Variant(decay_scaled_by="nothing"),
+    )
+    return from_recipe(recipe)
+
+
+def transformers(
+    lr: ScalarOrSchedule | None = None,
+    eps: Sequence[Scalar] = (1e-30, 1e-3),
+    clip_threshold: Scalar = 1.0,
+    decay_rate: Scalar = -0.8,
+    beta1: Scalar | None = None,
+    weight_decay: Scalar = 0.0,
+    scale_parameter: bool = True,
+    relative_step: bool = True,
+    warmup_init: bool = False,
+    *,
+    weight_decay_mask: Any = None,
+    axes: AxesRules = Axes(),
+) -> GradientTransformationExtraArgs:
+    """Hugging Face's and fairseq's `Adafactor`: p = p - EMA(r u) - r weight_decay p.
+
+    r is `lr`, or with `relative_step` min(1e-6 t if warmup_init else 1e-2, t^-1/2). With `scale_parameter` it is
+    multiplied by max(eps[1], rms(p)). eps[0] is added to the squared gradient.
+    """
+    _check_flags(scale_parameter=scale_parameter, relative_step=relative_step, warmup_init=warmup_init)
+    if lr is not None and relative_step:
+        raise ValueError(f"lr={lr!r} cannot be combined with relative_step=True. Pass relative_step=False, or no lr.")
+    if warmup_init and not relative_step:
+        raise ValueError("warmup_init=True needs relative_step=True. To warm up your own lr, use schedules.warmup.")
+    squares_eps, min_scale = _eps_pair(eps)
+    check_range("eps[0]", squares_eps, 0)
+    check_positive("clip_threshold", clip_threshold, hint="Pass the largest RMS to allow, such as 1.0.")
+    check_momentum("beta1", beta1)
+    check_range("weight_decay", weight_decay, 0)
+    recipe = Recipe(
+        learning_rate=_given_or_relative(lr, "relative_step", relative_step, warmup_init),
+        decay=_pytorch_decay("decay_rate", decay_rate),
+        eps=squares_eps,
+        clipping_threshold=clip_threshold,
+        min_parameter_scale=min_scale if scale_parameter else None,
+        momentum=beta1,
+        weight_decay=weight_decay,
+        weight_decay_mask=weight_decay_mask,
+        axes=_last_two(axes),
+        variant=Variant(decay_scaled_by="step_size"),
+    )
+    return from_recipe(recipe)
+
+
+def torch(
+    lr: ScalarOrSchedule = 1e-2,
+    beta2_decay: Scalar = -0.8,
+    eps: Sequence[Scalar | None] = (None, 1e-3),
+    d: Scalar = 1.0,
+    weight_decay: Scalar = 0.0,
+    *,
+    foreach: bool | None = None,
+    maximize: bool = False,
+    weight_decay_mask: Any = None,
+    axes: AxesRules = Axes(),
+) -> GradientTransformationExtraArgs:
+    """`torch.optim.Adafactor`: p = p - min(lr, t^-1/2) max(eps[1], rms(p)) u - lr weight_decay p.
+
+    eps[0] is a floor under the mean of the row factor and under the root of the second moment; None means the
+    epsilon of the statistics' dtype. `d` is the clipping threshold. `foreach` changes no result, and is ignored.
+    """
+    check_rate("lr", lr)
+    floor, min_scale = _eps_pair(eps)
+    if floor is not None:
+        check_range("eps[0]", floor, 0)
+    check_range("d", d, 1, hint="PyTorch allows no lower clipping threshold; adafactor does.")
+    check_range("weight_decay", weight_decay, 0)
+    _check_flags(foreach=False if foreach is None else foreach, maximize=maximize)
+    recipe = Recipe(
+        learning_rate=lambda step: jnp.minimum(value_at(lr, step), jax.lax.rsqrt(as_float(step) + 1)),
+        decay=_pytorch_decay("beta2_decay", beta2_decay),
+        eps=0.0,
+        floor="machine" if floor is None else floor,
+        clipping_threshold=d,
+        min_parameter_scale=min_scale,
+        weight_decay=None if is_off(weight_decay) else _product(weight_decay, lr),
+        weight_decay_mask=weight_decay_mask,
+        axes=_last_two(axes),
+        variant=Variant(decay_scaled_by="nothing", maximize=bool(maximize)),
+    )
+    return from_recipe(recipe)
+
+
+def big_vision(
+    learning_rate: ScalarOrSchedule | None = None,
+    *,
+    min_dim_size_to_factor: int = 32,
+    decay_rate: Scalar = 0.8,
+    decay_offset: int = 0,
+    beta2_cap: Scalar = 0.999,
+    clipping_threshold: Scalar | None = None,
+    momentum: Scalar | None = 0.9,
+    dtype_momentum: DTypeLike | None = "bfloat16",
+    eps: Scalar = 1e-30,
+    wd: Scalar | None = None,
+    schedule: ScalarOrSchedule = 1.0,
+    weight_decay_mask: Any = "*/**/kernel",
+) -> GradientTransformationExtraArgs:
+    """big_vision's `scale_by_adafactor` (Zhai et al., 2022): p = p - schedule (learning_rate EMA(u) + wd p).
+
+    `learning_rate`, `wd` and `schedule` are its config's `lr`, `wd` and schedule, which peaks at 1. No rate means
+    `schedules.relative_step()`. Only kernels decay by default. A `clipping_threshold` or `momentum` of 0 is off.
+    """
+    rate = schedules.relative_step() if learning_rate is None else learning_rate
+    check_rate("learning_rate", rate)
+    check_rate("schedule", schedule)
+    check_count("min_dim_size_to_factor", min_dim_size_to_factor)
+    check_range("beta2_cap", beta2_cap, 0, 1, ends="[]")
+    if clipping_threshold is not None:
+        check_range("clipping_threshold", clipping_threshold, 0)
+    check_momentum("momentum", momentum)
+    check_range("eps", eps, 0)
+    if wd is not None:
+        check_range("wd", wd, 0)
+    if callable(learning_rate) and not is_off(wd):
+        raise ValueError(
+            f"wd={wd} must follow the schedule but not the rate, so learning_rate cannot be a schedule. "
+            "Pass the peak as learning_rate, and a schedule that peaks at 1 as schedule."
+        )
+    if is_traced(clipping_threshold):
+        clipping_threshold = jnp.where(as_float(clipping_threshold) > 0, as_float(clipping_threshold), jnp.inf)
+    recipe = Recipe(
+        learning_rate=_product(rate, schedule),
+        decay=_optax_decay(decay_rate, decay_offset, beta2_cap),
+        eps=eps,
+        clipping_threshold=None if is_off(clipping_threshold) else clipping_threshold,
+        min_parameter_scale=None,
+        # An array of 0 keeps its state: `optax.inject_hyperparams` may change it later.
+        momentum=None if isinstance(momentum, numbers.Real) and not momentum else momentum,
+        dtype_momentum=None if dtype_momentum is None else float_dtype("dtype_momentum", dtype_momentum),
+        weight_decay=None if is_off(wd) else _product(wd, schedule),
+        weight_decay_mask=None if is_off(wd) else weight_decay_mask,
+        axes=Axes(min_size=min_dim_size_to_factor),
+        variant=Variant(momentum_before_rate=True, decay_scaled_by="nothing"),
+    )
+    return from_recipe(recipe)
+
+
+def bit_transformer(
+    lr: ScalarOrSchedule | None = None,
+    eps2: Scalar = 1e-30,
+    cliping_threshold: Scalar = 1.0,
+    decay_rate: Scalar = -0.8,
+    beta1: Scalar | None = None,
+    weight_decay: Scalar = 0.0,
+    scale_parameter: bool = True,
+    relative_step_size: bool = True,
+    warmup_init: bool = False,
+    total_steps: int | None = None,
+    warmup_ratio: Scalar = 0.1,
+    *,
+    weight_decay_mask: Any = None,
+    axes: AxesRules = Axes(),
+) -> GradientTransformationExtraArgs:
+    """BitTransformerLM's `Adafactor`, with its spelling: p = p - r (EMA(u) + weight_decay p).
+
+    With `lr`, r is `lr`, or a one-cycle schedule that peaks there if `total_steps` is given. Without, r is
+    min(1e-6 t if warmup_init else 1e-2, t^-1/2), times max(eps2, rms(p)) with `scale_parameter`. A parameter that
+    starts at zero then barely moves, and `init` warns of it. `eps2` is also added to the squared gradient.
+    """
+    _check_flags(scale_parameter=scale_parameter, relative_step_size=relative_step_size, warmup_init=warmup_init)
+    check_range("eps2", eps2, 0)
+    check_positive("cliping_threshold", cliping_threshold, hint="Pass the largest RMS to allow, such as 1.0.")
+    check_momentum("beta1", beta1)
+    check_range("weight_decay", weight_decay, 0)
+    check_range("warmup_ratio", warmup_ratio, 0, 1, ends="[]", hint="It is a fraction: for 30%, pass 0.3.")
+    rate = _given_or_relative(lr, "relative_step_size", relative_step_size, warmup_init)
+    if total_steps is not None:
+        check_count("total_steps", total_steps, 1)
+        if callable(lr):
+            raise ValueError(f"total_steps={total_steps} makes a schedule, so lr cannot be one. Pass its peak as lr.")
+        if lr is not None:
+            rate = schedules.one_cycle(lr, total_steps, warmup_fraction=warmup_ratio)
+    is_relative = lr is None and scale_parameter
+    recipe = Recipe(
+        learning_rate=rate,
+        decay=_pytorch_decay("decay_rate", decay_rate),
+        eps=eps2,
+        clipping_threshold=cliping_threshold,
+        min_parameter_scale=eps2 if is_relative else None,
+        momentum=beta1,
+        weight_decay=weight_decay,
+        weight_decay_mask=weight_decay_mask,
+        axes=_last_two(axes),
+        variant=Variant(momentum_before_rate=True, decay_scaled_by="step_size"),
+    )
+    tx = from_recipe(recipe)
+    return _warning_of_zeros(tx) if is_relative and not is_traced(eps2) and float(eps2) < _STUCK_SCALE else tx
+
+
+def _warning_of_zeros(tx: GradientTransformationExtraArgs) -> GradientTransformationExtraArgs:
+    def init(params: Params) -> AdafactorState:
+        leaves = {path: leaf for path, leaf in Leaves.of(params).arrays.items() if leaf.size}
+        is_abstract = any(is_traced(leaf) or isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves.values())
+        with jax.ensure_compile_time_eval():
+            zeros = [] if is_abstract else [path for path, leaf in leaves.items() if not jnp.any(leaf)]
+        if is_abstract or zeros:
+            warnings.warn(
+                "Without lr, bit_transformer scales each step by max(eps2, rms(p)), so a zero-initialised parameter "
+                f"({quote_paths(zeros) or 'a bias, say'}) barely moves. Pass lr, or scale_parameter=False.",
+                stacklevel=2,
+            )
+        return tx.init(params)
+
+    return Widening(init, tx.update)
+
+
+def _given_or_relative(lr: ScalarOrSchedule | None, flag: str, relative: bool, warmup_init: bool) -> ScalarOrSchedule:
+    if lr is not None:
+        check_rate("lr", lr)
+        return lr
+    if not relative:
+        raise ValueError(f"{flag}=False leaves no rate, since lr is None. Pass lr, or {flag}=True.")
+    return schedules.relative_step(warmup_rate=1e-6 if warmup_init else None)
+
+
+def _optax_decay(decay_rate: Scalar, decay_offset: int, max_decay: Scalar = 1.0) -> Decay:
+    hint = "PyTorch-style recipes write it negative: pass 0.8, or use presets.transformers."
+    check_range("decay_rate", decay_rate, 0, hint=hint)
+    check_count("decay_offset", decay_offset, -MAX_STEPS)
+    return Decay(decay_rate, decay_offset, max_decay)
+
+
+def _pytorch_decay(name: str, exponent: Scalar) -> Decay:
+    check_range(name, exponent, -math.inf, 0, ends="(]", hint="PyTorch-style recipes write it negative: pass -0.8.")
+    return Decay(-exponent)
+
+
+def _eps_pair(eps: Any) -> tuple[Any, Scalar]:
+    if not (isinstance(eps, list | tuple) or getattr(eps, "ndim", 0) == 1) or len(eps) != 2:
+        raise ValueError(f"eps must be a pair, got {eps!r}. Pass (for the second moment, least parameter scale).")
+    check_range("eps[1]", eps[1], 0)
+    return eps[0], eps[1]
+
+
+def _last_two(axes: AxesRules) -> AxesRules:
+    """`axes`, with PyTorch's rows and columns wherever it names none."""
+    check_axes(axes)
+    if isinstance(axes, Axes):
+        return dataclasses.replace(axes, rows=-2, cols=-1) if axes.rows is None else axes
+    return {selector: _last_two(rule) for selector, rule in {**axes, "**": axes.get("**", Axes())}.items()}  # type: ignore[misc]
+
+
+def _product(first: ScalarOrSchedule, second: ScalarOrSchedule) -> Schedule:
+    return lambda step: value_at(first, step) * value_at(second, step)
+
+
+def _check_flags(**flags: Any) -> None:
+    for name, value in flags.items():
+        check_flag(name, value)
