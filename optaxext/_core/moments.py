@@ -7,7 +7,7 @@ A moment ignores squares that overflow, since absorbing them would stall its lay
 that cannot be computed for that reason follows the gradient's sign instead.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -15,19 +15,11 @@ import jax.numpy as jnp
 from optaxext._base.dtypes import widen
 from optaxext._base.layout import Layout
 from optaxext._core import safe
-from optaxext._core.reads import abs_square, mean_over, mean_square, read_apart, scale, spread
+from optaxext._core.reads import abs_square, mean_over, read_apart, scale, spread
+from optaxext._core.statistics import Normalizer, Statistics, average, in_range, xla_statistics
 
 # (rows, cols) for a factored leaf and (full,) for any other, without the axes that they average over.
 Moments = tuple[jax.Array, ...]
-
-
-class Normalizer(NamedTuple):
-    """The numbers that one step uses, in the statistics' dtype. None turns a feature off."""
-
-    mix: jax.Array  # the new gradient's share of the moments, 1 - b
-    eps: jax.Array
-    floor: jax.Array | None = None  # PyTorch's eps: a lower bound on the root of the moment
-    threshold: jax.Array | None = None  # of the RMS clip
 
 
 def normalize(
@@ -49,23 +41,12 @@ def normalize(
     return jnp.where(jnp.isfinite(update), update, by_sign), moments
 
 
-def average(old: jax.Array, squares: jax.Array, numbers: Normalizer) -> jax.Array:
-    """The moving average. With eps, only a moment that has seen no gradient is 0: it starts as at step 0."""
-    squares = squares + numbers.eps
-    mixed = jnp.where((old == 0) & (numbers.eps > 0), squares, (1 - numbers.mix) * old + numbers.mix * squares)
-    return jnp.where(_in_range(squares), safe.above_zero(mixed), old)
-
-
-def _in_range(squares: jax.Array) -> jax.Array:
-    """Leaves room to sum a million factors."""
-    return squares < 2.0**-20 * float(jnp.finfo(squares.dtype).max)
-
-
 def _normalize_factored(
     grad: jax.Array, moments: Moments, numbers: Normalizer, gain: jax.Array, layout: Layout, backend: str
 ) -> tuple[jax.Array, Moments]:
-    row_squares, col_squares = mean_square(grad, layout.cols, reader=0), mean_square(grad, layout.rows, reader=1)
-    rows, cols = average(moments[0], row_squares, numbers), average(moments[1], col_squares, numbers)
+    rows, cols, row_squares, col_squares, relative = _statistics_of(backend)(
+        grad, moments[0], moments[1], numbers.mix, numbers.eps, layout=layout
+    )
     mean = mean_over(rows, layout.rows, layout.row_axes)
 
     # R / mean(R) underflows for a zero row, so the two roots are taken apart.
@@ -77,7 +58,7 @@ def _normalize_factored(
         return _floored(grad, row_factor, col_factor, numbers, gain, layout), (rows, cols)
 
     if numbers.threshold is not None:
-        by_matrix = _mean_square_over_mean(grad, rows, col_factor, layout) * mean
+        by_matrix = relative * mean
         gain = gain * _clip_factor(mean_over(by_matrix, layout.within_layer, layout.matrix_axes), numbers.threshold)
     by_matrix = jnp.sqrt(mean) * spread(gain, layout.stack, layout.matrix_axes)
     row_factor *= spread(by_matrix, layout.matrix_axes, layout.row_axes)
@@ -85,11 +66,12 @@ def _normalize_factored(
     return scale(update, spread(row_factor, layout.row_axes, layout.axes)), (rows, cols)
 
 
-def _mean_square_over_mean(grad: jax.Array, rows: jax.Array, col_factor: jax.Array, layout: Layout) -> jax.Array:
-    """The mean of g^2 / (R C) over each matrix."""
-    grad, col_factor = read_apart(2, grad, col_factor)
-    by_row = mean_over(abs_square(scale(grad, spread(col_factor, layout.col_axes, layout.axes))), layout.cols)
-    return mean_over(safe.divide(by_row, rows), layout.rows, layout.row_axes)
+def _statistics_of(backend: str) -> Callable[..., Statistics]:
+    if backend != "pallas":
+        return xla_statistics
+    from optaxext._core.pallas.dispatch import pallas_statistics  # loads parts of Pallas, so only on request
+
+    return pallas_statistics
 
 
 def _floored(
@@ -136,4 +118,4 @@ def _clip_factor(mean_square: jax.Array, threshold: jax.Array) -> jax.Array:
 
 def _void_if_stale(factor: jax.Array, squares: jax.Array) -> jax.Array:
     """With no clip to bound it, an update must not use a moment that ignored this gradient."""
-    return jnp.where(_in_range(squares), factor, jnp.nan)
+    return jnp.where(in_range(squares), factor, jnp.nan)
