@@ -1,0 +1,66 @@
+"""The shardings of an optimizer's state, from those of its parameters."""
+
+from typing import Any
+
+import jax
+import optax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+
+from optaxext._base.checks import is_traced
+from optaxext._inspect.placement import is_split
+from optaxext._inspect.traced_init import TracedInit, explicit_copy, trace_init
+
+
+def state_shardings(tx: optax.GradientTransformation, params: Any) -> Any:
+    """A tree like `tx.init(params)` that holds a sharding for each array. It allocates nothing.
+
+    A moment is split as its parameter is, a factor as the axes that it keeps are, and a counter is replicated.
+
+    ```python
+    import jax, jax.numpy as jnp, optaxext as ox
+
+    mesh = jax.make_mesh((jax.device_count(),), ("data",))
+    params = {"kernel": jax.device_put(jnp.ones((256, 128)), jax.NamedSharding(mesh, jax.P("data", None)))}
+    tx = ox.adafactor(1e-2)
+    state = jax.jit(tx.init, out_shardings=ox.state_shardings(tx, params))(params)
+    ```
+
+    Args:
+        tx: Any Optax transformation.
+        params: Arrays or `jax.ShapeDtypeStruct`s, on a mesh with Auto or Explicit axes. An abstract leaf that is not
+            split follows its Flax partitioning metadata, under `jax.set_mesh`. Any other leaf without a mesh counts
+            as replicated. If there is no mesh at all, the state goes on the parameters' one device.
+    """
+    if any(map(is_traced, jax.tree.leaves(params))):
+        raise ValueError(
+            "state_shardings got traced params, and jit hides their Auto shardings. Call it outside jit, on arrays "
+            "or on jax.ShapeDtypeStructs."
+        )
+    traced = trace_init("state_shardings", tx, params)
+    _require_same_devices(traced)
+    replicated = NamedSharding(traced.meshes[0], PartitionSpec()) if traced.meshes else _one_device(params)
+    originals = {explicit_copy(mesh): mesh for mesh in reversed(traced.meshes)}
+
+    def sharding_of(leaf: jax.ShapeDtypeStruct) -> jax.sharding.Sharding:
+        return NamedSharding(originals[leaf.sharding.mesh], leaf.sharding.spec) if is_split(leaf) else replicated
+
+    return jax.tree.map(sharding_of, traced.state)
+
+
+def _one_device(params: Any) -> jax.sharding.Sharding:
+    shardings = (getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(params))
+    own = next((sharding for sharding in shardings if isinstance(sharding, SingleDeviceSharding)), None)
+    return own or jax.device_put(0).sharding
+
+
+def _require_same_devices(traced: TracedInit) -> None:
+    meshes = [mesh for mesh in traced.meshes if isinstance(mesh, Mesh)]
+    if other := next((mesh for mesh in meshes if set(mesh.devices.flat) != set(meshes[0].devices.flat)), None):
+        first, second = (
+            next(path for path, leaf in traced.arrays.items() if leaf.sharding and leaf.sharding.mesh == mesh)
+            for mesh in (meshes[0], other)
+        )
+        raise ValueError(
+            f'"{first}" and "{second}" lie on different devices, so no jitted step can take both. '
+            "Put the parameters on one mesh, or give each part an optimizer of its own."
+        )
