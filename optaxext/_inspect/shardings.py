@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 import optax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from optaxext._base.checks import is_traced
 from optaxext._inspect.placement import is_split
@@ -49,7 +49,7 @@ def state_shardings(tx: optax.GradientTransformation, params: Any) -> Any:
 
 def _one_device(params: Any) -> jax.sharding.Sharding:
     shardings = (getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(params))
-    own = next((sharding for sharding in shardings if isinstance(sharding, SingleDeviceSharding)), None)
+    own = next((sharding for sharding in shardings if isinstance(sharding)), None)
     return own or jax.device_put(0).sharding
 
 

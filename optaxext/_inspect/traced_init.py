@@ -89,7 +89,7 @@ def _sharded_by_shape(state: Any, owner_paths: list[str | None], arrays: Structs
         return leaf.update(sharding=param.sharding if param is not None and param.shape == leaf.shape else None)
 
     leaves, treedef = jax.tree.flatten(state)
-    return treedef.unflatten(map(sharded, leaves, owner_paths))
+    return jax.tree.unflatten(treedef, map(sharded, leaves, owner_paths))
 
 
 def _require_arrays(owner: str, params: Any, arrays: Structs) -> None:
