@@ -1,0 +1,85 @@
+"""From a config to its transformation."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import optax
+
+from optaxext._base.paths import Leaves
+from optaxext._base.transformation import Widening
+from optaxext._transforms.groups import assign
+from optaxext.config._calls import Call
+from optaxext.config._data import Budget, plain_copy
+from optaxext.config._groups import INHERITED, PARTITION_KEYS, Partition, read_partition, reader_for
+from optaxext.config._nodes import Node
+from optaxext.config._registry import is_name
+from optaxext.config._values import is_off
+from optaxext.config._wrappers import make_around, read_wrapper
+
+_KEYS = (*INHERITED, *PARTITION_KEYS, "skip_spikes", "accumulate")
+
+
+def build(config: Mapping[str, Any]) -> optax.GradientTransformationExtraArgs:
+    """The transformation that `config` describes: a `partition`, inside `skip_spikes` and `accumulate` if it asks.
+
+    ```python
+    import optaxext as ox
+
+    tx = ox.config.build({
+        "learning_rate": 1e-2,
+        "schedule": {"name": "inverse_sqrt", "warmup_steps": 100},
+        "groups": {"embed": {"select": "**/embedding", "optimizer": "adam", "learning_rate": 1e-3}, "rest": {}},
+        "accumulate": 4,
+    })
+    ```
+
+    Raises:
+        ValueError: For any mistake, with the key's path and the remedy. Selectors are checked later, by `tx.init`.
+    """
+    if isinstance(config, str | os.PathLike):
+        raise ValueError(f"build takes a config, got the path {config!r}. Call config.build(config.load(path)).")
+    root, budget = Node(plain_copy(config)), Budget()
+    settings = _hoist_partition(root.fields(_KEYS, "a config"))
+    grouped = read_partition(root, settings, budget)
+    reader, tx = reader_for(settings, budget), grouped.tx
+    if not is_off(settings.get("skip_spikes")):
+        tx = make_around(read_wrapper(reader, "skip_spikes", settings["skip_spikes"]), tx)
+    if not is_off(settings.get("accumulate")):
+        tx = _accumulate_unfrozen(read_wrapper(reader, "accumulate", settings["accumulate"]), tx, grouped)
+    return tx
+
+
+def _hoist_partition(settings: dict[str, Node]) -> dict[str, Node]:
+    """`optimizer: {name: partition, groups: ...}` means what `groups` at the top does, not a group of groups."""
+    name = settings["optimizer"].get("name") if "optimizer" in settings else None
+    if name is None or not is_name(name.value, "partition"):
+        return settings
+    own = settings["optimizer"].without("name").fields(PARTITION_KEYS, "partition")
+    if "groups" in settings or own.keys() & settings.keys():
+        return settings
+    return {key: node for key, node in settings.items() if key != "optimizer"} | own
+
+
+def _accumulate_unfrozen(call: Call, inner: Any, grouped: Partition) -> optax.GradientTransformationExtraArgs:
+    """The accumulator, told to ignore exactly the leaves that end up frozen."""
+    frozen = [name for name, group in grouped.groups.items() if group.optimizer is None]
+    plain = make_around(call, inner)
+    if not frozen:
+        return plain
+
+    def has_frozen(tree: Any) -> bool:
+        members = assign(grouped.groups, grouped.labels, Leaves.of(tree))
+        return any(members[name] for name in frozen)
+
+    def is_frozen(path: str, leaf: Any) -> bool:
+        return has_frozen({path: leaf})
+
+    also = call.arguments.get("ignore")
+    ignoring = make_around(call, inner, ignore=is_frozen if also is None else [is_frozen, also])
+
+    def init(params: optax.Params) -> optax.OptState:
+        # A frozen group that takes the rest may be empty, but a selector that matches nothing is an error.
+        return (ignoring if has_frozen(params) else plain).init(params)
+
+    return Widening(init, ignoring.update)

@@ -1,0 +1,263 @@
+"""Things with names, read into calls that can be made once a rate is known.
+
+A group makes its optimizer afresh for each rate, so reading a config and calling its factories are separate steps.
+"""
+
+import collections.abc
+import dataclasses
+import inspect
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import optax
+
+from optaxext import presets
+from optaxext._base.checks import float_dtype
+from optaxext._transforms.partition import partition
+from optaxext.config import _values
+from optaxext.config._nodes import Node, blaming, show, suggest
+from optaxext.config._registry import Entry, Kind, is_known, look_up
+
+_RATE_NAMES = ("learning_rate", "lr")
+_PEAK_NAMES = ("peak", "target", "peak_value", "max_rate", "init_value", "value", *_RATE_NAMES)
+_LINK_NAMES = ("transforms", "links", "args")
+
+
+@dataclasses.dataclass(eq=False)
+class Call:
+    """A factory and its arguments, some of which may be calls, or lists of them."""
+
+    entry: Entry
+    kinds: tuple[Kind, ...]
+    node: Node
+    nodes: dict[str, Node]
+    arguments: dict[str, Any]
+    rate_name: str | None = None
+
+    def walk(self) -> Iterator["Call"]:
+        """This call and all those inside it, innermost first."""
+        for value in self.arguments.values():
+            for child in value if isinstance(value, list) else [value]:
+                if isinstance(child, Call):
+                    yield from child.walk()
+        yield self
+
+    def make(self, rate: Any = None, takers: Collection["Call"] = ()) -> Any:
+        """The thing itself, with `rate` given to those calls inside it that are `takers`."""
+        arguments = {name: _made(value, rate, takers) for name, value in self.arguments.items()}
+        if self in takers and self.rate_name is not None:
+            arguments.pop(self.rate_name, None)
+            arguments |= {} if rate is None else self._rate_arguments(rate)
+        self._require_arguments(arguments)
+        with blaming(self.node, self.nodes):
+            made = _invoke(self.entry, arguments)
+        if not any(_is_of_kind(made, kind) for kind in self.kinds):
+            raise self.node.error(f"{self.entry.name} returns {show(made)}, which is no {' or '.join(self.kinds)}.")
+        return made
+
+    def _rate_arguments(self, rate: Any) -> dict[str, Any]:
+        # With a rate, Transformers' default of relative_step=True can only be an error.
+        is_implied = self.entry.factory is presets.transformers and "relative_step" not in self.arguments
+        return {str(self.rate_name): rate} | ({"relative_step": False} if is_implied else {})
+
+    def _require_arguments(self, arguments: Collection[str]) -> None:
+        if missing := [name for name in self.entry.required if name not in arguments]:
+            remedy = "Set learning_rate." if missing == [self.rate_name] else "Write {name: ..., key: value}."
+            raise self.node.error(f"{self.entry.name} needs {' and '.join(missing)}. {remedy}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Reader:
+    """`nested` makes a partition inside a group, which inherits from that group."""
+
+    nested: Callable[[Node], optax.GradientTransformation]
+
+    def transformation(self, node: Node) -> Call:
+        if isinstance(node.value, list):
+            return self._chain(node, node)
+        entry, arguments = _split(node, ("transformation",))
+        if entry.factory is optax.chain:
+            links = list(arguments.fields(_LINK_NAMES, "chain").values())
+            if len(links) != 1:
+                raise node.error("A chain needs one list of links. Write {name: chain, transforms: [...]}.")
+            return self._chain(node, links[0])
+        if entry.factory is partition:
+            made = self.nested(arguments)
+            return Call(Entry("partition", lambda: made, "transformation", "ours"), ("transformation",), node, {}, {})
+        return self.call(entry, ("transformation",), arguments)
+
+    def schedule(self, node: Node) -> Call:
+        entry, arguments = _split(node, ("schedule",))
+        return self.call(entry, ("schedule",), arguments)
+
+    def rule(self, node: Node) -> Any:
+        """A number of micro-batches, a schedule or a `Rule`."""
+        if not _names_something(node):
+            return _values.read_number(node, whole=True)
+        entry, arguments = _split(node, ("rule", "schedule"))
+        return self.call(entry, ("rule", "schedule"), arguments).make()
+
+    def number_or_schedule(self, node: Node) -> Any:
+        return self.schedule(node).make() if _names_something(node) else _values.read_number(node)
+
+    def call(self, entry: Entry, kinds: tuple[Kind, ...], node: Node) -> Call:
+        nodes = node.fields(list(entry.parameters), entry.name, is_open=entry.takes_any_key)
+        is_schedule = "transformation" not in kinds
+        call = Call(entry, kinds, node, nodes, {}, _rate_name(entry, nodes, is_schedule))
+        for name, child in nodes.items():
+            if name == call.rate_name and is_schedule and takes_schedule(call) and _names_something(child):
+                call.arguments[name] = self.schedule(child)
+            elif name == call.rate_name and not is_schedule:
+                call.arguments[name] = None if child.value is None else self.number_or_schedule(child)
+            else:
+                call.arguments[name] = self._argument(entry, name, child)
+        return call
+
+    def _chain(self, node: Node, links: Node) -> Call:
+        calls = [self.transformation(link) for link in links.elements()]
+        if not calls:
+            raise links.error("A chain needs at least one link. To freeze a group, write optimizer: frozen.")
+        return Call(_CHAIN, ("transformation",), node, {}, {"links": calls})
+
+    def _argument(self, entry: Entry, name: str, node: Node) -> Any:
+        if name not in entry.parameters:
+            return node.value
+        accepted = _values.accepted_types(entry.parameters[name])
+        if node.value is None and (entry.parameters[name].default is None or type(None) in accepted):
+            return None
+        if name == "inner" or accepted & {optax.GradientTransformation, optax.GradientTransformationExtraArgs}:
+            return self.transformation(node)
+        if node.value is None and name == "weight_decay_mask":
+            return None
+        if (special := self._reader_for(entry, name)) is not None:
+            return special(node)
+        if collections.abc.Callable in accepted and _names_something(node, strictly=bool(accepted & {str, float})):
+            return self.schedule(node).make()
+        if accepted == {collections.abc.Callable}:
+            raise node.mismatch("a schedule")
+        if entry.source in ("optax", "contrib"):
+            _values.check_optax_range(name, node)
+        return _values.read_typed(node, accepted)
+
+    def _reader_for(self, entry: Entry, name: str) -> Callable[[Node], Any] | None:
+        """Arguments that are known by their name. A registered factory may mean something else by it."""
+        if entry.source == "registered":
+            return None
+        if name.endswith("mask"):
+            return _values.read_mask if entry.source == "ours" else _values.read_optax_mask
+        if "dtype" in name:
+            return _read_dtype
+        readers: dict[str, Callable[[Node], Any]] = {
+            "axes": _values.read_axes,
+            "axis_name": _read_axis_name,
+            "boundaries": lambda node: [_values.read_number(each, whole=True) for each in node.elements()],
+            "boundaries_and_scales": _read_boundaries,
+            "cosine_kwargs": lambda node: [self.call(_CYCLE, ("schedule",), each) for each in node.elements()],
+            "ignore": _values.read_selector,
+            "rule": self.rule,
+            "schedules": lambda node: [self.schedule(each) for each in node.elements()],
+        }
+        return readers.get(name)
+
+
+def takes_schedule(call: Call) -> bool:
+    """Whether the rate of `call` may itself be a schedule."""
+    parameter = call.entry.parameters.get(call.rate_name or "")
+    accepted = set() if parameter is None else _values.accepted_types(parameter)
+    return not accepted or collections.abc.Callable in accepted
+
+
+def _split(node: Node, kinds: tuple[Kind, ...]) -> tuple[Entry, Node]:
+    """What `node` names, and its arguments."""
+    if isinstance(node.value, str):
+        return look_up(node, kinds), node.holding({})
+    keys = node.entries("a name, or a mapping with a name and arguments")
+    if (name := node.get("name")) is None:
+        misspelled = next((child for key, child in keys.items() if suggest(key, ["name"])), None)
+        if misspelled is not None:
+            raise misspelled.error(f"Unknown key {show(misspelled.path[-1])}, and no name. Did you mean 'name'?")
+        example = next(filter(is_known, keys), "...")
+        raise node.error(f"The key name is missing. Write {{name: {example}, ...}}, with the arguments beside it.")
+    node.holding(dict.fromkeys(keys)).fields(["name"], "", is_open=True)  # refuses "name" beside "Name"
+    return look_up(name, kinds), node.without("name")
+
+
+def _names_something(node: Node, *, strictly: bool = False) -> bool:
+    """Text that starts like a number is a mistyped number. `strictly` leaves any unknown text to the caller."""
+    if isinstance(node.value, str):
+        return is_known(node.value) or (not strictly and node.value[:1].isalpha())
+    return isinstance(node.value, dict)
+
+
+def _rate_name(entry: Entry, given: Collection[str], is_schedule: bool) -> str | None:
+    """The argument through which `entry` takes a group's rate."""
+    missing = [name for name in entry.required if name not in given]
+    if entry.factory is optax.polyak_sgd:
+        return "max_learning_rate"
+    if is_schedule and missing == ["end_value"]:
+        return "end_value"
+    name = next((name for name in (_PEAK_NAMES if is_schedule else _RATE_NAMES) if name in entry.parameters), None)
+    if name is None and entry.source == "registered":
+        # As in a Group, the rate comes first.
+        first = next(iter(entry.parameters), "learning_rate" if entry.takes_any_key else None)
+        return first if first != "inner" and (first in missing or not entry.parameters) else None
+    return name
+
+
+def _made(value: Any, rate: Any, takers: Collection[Call]) -> Any:
+    if isinstance(value, list):
+        return [_made(item, rate, takers) for item in value]
+    return value.make(rate, takers) if isinstance(value, Call) else value
+
+
+def _invoke(entry: Entry, arguments: dict[str, Any]) -> Any:
+    if entry.factory is optax.join_schedules and len(arguments["schedules"]) != len(arguments["boundaries"]) + 1:
+        raise ValueError("boundaries must hold one step fewer than there are schedules. Give each change its step.")
+    positional = [each for each in entry.parameters.values() if each.kind is inspect.Parameter.POSITIONAL_ONLY]
+    first = [arguments.pop(each.name, each.default) for each in positional]
+    return entry.factory(*first, **arguments)
+
+
+def _is_of_kind(made: Any, kind: Kind) -> bool:
+    if kind == "schedule":
+        return callable(made) or isinstance(made, _Cycle)
+    return hasattr(made, "init") and hasattr(made, "update" if kind == "transformation" else "observe")
+
+
+def _read_dtype(node: Node) -> Any:
+    if not isinstance(node.value, str):
+        raise node.mismatch("the name of a dtype", "Write bfloat16, say.")
+    known = ("bfloat16", "float16", "float32", "float64")
+    name = node.value.lower().rpartition(".")[2]
+    try:
+        float_dtype("dtype", name)
+    except (ValueError, SyntaxError):
+        remedy = suggest(name, known) or f"Write one of {', '.join(known)}."
+        raise node.mismatch("a floating-point dtype", remedy) from None
+    return name
+
+
+def _read_axis_name(node: Node) -> Any:
+    names = node.elements() if isinstance(node.value, list) else [node]
+    return tuple(_values.read_typed(name, {str}) for name in names)
+
+
+def _read_boundaries(node: Node) -> dict[int, Any]:
+    scales = {}
+    for key, scale in node.entries("a mapping from step to factor").items():
+        with blaming(scale, {}):
+            step = int(_values.read_number(scale.holding(float(key)), whole=True))
+        if step in scales:
+            raise scale.error(f"Duplicate key: step {step} is given twice. Remove one.")
+        scales[step] = _values.read_number(scale)
+    return scales
+
+
+class _Cycle(dict[str, Any]):
+    """One item of `optax.sgdr_schedule`'s list: the arguments of a warmup and cosine decay."""
+
+    __signature__ = inspect.signature(optax.warmup_cosine_decay_schedule)
+
+
+_CHAIN = Entry("chain", lambda links: optax.chain(*links), "transformation", "optax")
+_CYCLE = Entry("a cycle of sgdr_schedule", _Cycle, "schedule", "optax")

@@ -1,0 +1,127 @@
+"""Reading and writing config files."""
+
+import os
+import pathlib
+import shutil
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+from optaxext.config._build import build
+from optaxext.config._data import MAX_BYTES, plain_copy
+from optaxext.config._formats import decode, format_of
+from optaxext.config._nodes import ConfigError, KeyPath, show
+from optaxext.config._overrides import Applied, Overrides, apply_overrides
+
+_TOO_LARGE = f"The file is larger than {MAX_BYTES // 2**20} MiB, which is the limit for a config."
+
+
+def load(path: str | os.PathLike[str], overrides: Overrides | None = ()) -> dict[str, Any]:
+    """Reads a YAML, TOML or JSON config, applies `overrides`, and checks the result. It runs no code from the file.
+
+    ```python
+    import pathlib, optaxext as ox
+
+    pathlib.Path("run.yaml").write_text("{optimizer: adamw, learning_rate: 1e-3}")
+    config = ox.config.load("run.yaml", ["optimizer.b1=0.8"])
+    assert config == {"optimizer": {"name": "adamw", "b1": 0.8}, "learning_rate": 0.001}
+    ```
+
+    Args:
+        path: A file whose name ends in .yaml, .yml, .toml or .json.
+        overrides: Strings such as "groups.embed.learning_rate=3e-4", with values in YAML, or a mapping from such
+            paths to values. They apply in order, and may add keys.
+
+    Raises:
+        ValueError: For any mistake, with the file, the line or override, the key's path and the remedy.
+        OSError: If the file cannot be read.
+    """
+    file = _as_path("load(path, overrides)", path)
+    lines: dict[KeyPath, int] = {}
+    applied: list[Applied] = []
+    try:
+        data, lines = _read(file)
+        config = plain_copy(data)
+        apply_overrides(config, overrides, applied)
+        build(config)
+    except ConfigError as error:
+        raise ValueError(f"{os.fspath(path)}{_origin(error, lines, applied)}: {error}") from error.__cause__
+    return config
+
+
+def dump(config: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
+    """Checks `config`, and writes it in the format of the suffix, with its groups in order.
+
+    The file is replaced in one step, so a failure leaves an earlier one as it was.
+
+    ```python
+    import optaxext as ox
+
+    config = {"optimizer": {"name": "adafactor", "clipping_threshold": None}, "accumulate": 4}
+    ox.config.dump(config, "run.toml")
+    assert ox.config.load("run.toml") == config
+    ```
+    """
+    file = _as_path("dump(config, path)", path)
+    try:
+        write = format_of(file).write
+        build(config)
+        content = write(plain_copy(config)).encode()
+        if len(content) > MAX_BYTES:
+            raise ConfigError(_TOO_LARGE)
+    except (ConfigError, UnicodeEncodeError) as error:
+        raise ValueError(f"{os.fspath(path)} was not written: {error}") from error.__cause__
+    try:
+        _replace(file.resolve(), content)
+    except OSError as error:
+        # Name the user's file, not the temporary one.
+        raise OSError(error.errno, error.strerror or str(error), os.fspath(path)) from error
+
+
+def _as_path(call: str, path: Any) -> pathlib.Path:
+    if not isinstance(path, str | os.PathLike):
+        raise ValueError(f"path must be the name of a file, got {show(path)}. Call config.{call}.")
+    return pathlib.Path(path).expanduser()
+
+
+def _read(file: pathlib.Path) -> tuple[Any, dict[KeyPath, int]]:
+    parse = format_of(file).parse
+    with file.open("rb") as stream:
+        raw = stream.read(MAX_BYTES + 1)
+    if len(raw) > MAX_BYTES:
+        raise ConfigError(_TOO_LARGE)
+    try:
+        data, lines = parse(decode(raw))
+    except ConfigError:
+        raise
+    except ValueError as error:  # Python refuses an integer of thousands of digits.
+        raise ConfigError(str(error)) from None
+    if data is None:
+        raise ConfigError("The file holds no settings. Give at least an optimizer, such as adafactor.")
+    return data, lines
+
+
+def _origin(error: ConfigError, lines: Mapping[KeyPath, int], applied: list[Applied]) -> str:
+    """The override or the line that an error comes from."""
+    if applied and not applied[-1].path:
+        return f", override {show(applied[-1].text)}"
+    for text, path in reversed(applied):
+        if error.path and all(ours == theirs for ours, theirs in zip(path, error.path, strict=False)):
+            return f", override {show(text)}"
+    prefixes = (error.path[:length] for length in range(len(error.path), 0, -1))
+    line = error.line or next((lines[prefix] for prefix in prefixes if prefix in lines), None)
+    return f", line {line}" if line else ""
+
+
+def _replace(file: pathlib.Path, content: bytes) -> None:
+    temporary = file.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with temporary.open("xb") as stream:
+            if file.exists():
+                shutil.copymode(file, temporary)
+            stream.write(content)
+            stream.flush()
+            os.fsync(stream.fileno())
+        os.replace(temporary, file)
+    finally:
+        temporary.unlink(missing_ok=True)

@@ -1,0 +1,127 @@
+"""A config's values together with their places, so that every error can say where it is."""
+
+import contextlib
+import dataclasses
+import difflib
+import re
+import reprlib
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+KeyPath = tuple[str | int, ...]
+
+# What other libraries call our keys, where spelling alone would not lead there.
+_SYNONYMS = {
+    "lr": "learning_rate",
+    "learning_rate": "lr",
+    "type": "name",
+    "lr_scheduler": "schedule",
+    "max_grad_norm": "clip_norm",
+    "gradient_accumulation_steps": "accumulate",
+    "params": "select",
+    "frozen": "optimizer",
+    "beta1": "b1",
+    "beta2": "b2",
+    "betas": "b1",
+}
+
+
+class ConfigError(ValueError):
+    """A mistake at one key, or on one line of a file."""
+
+    def __init__(self, problem: str, path: KeyPath = (), line: int | None = None) -> None:
+        super().__init__(problem, path, line)
+        self.problem, self.path, self.line = problem, path, line
+
+    def __str__(self) -> str:
+        return f"{show_path(self.path)}: {self.problem}" if self.path else self.problem
+
+
+@dataclasses.dataclass(frozen=True)
+class Node:
+    """`level` is 0 at the top and one more inside each group: of two settings, the higher one is nearer."""
+
+    value: Any
+    path: KeyPath = ()
+    level: int = 0
+
+    def error(self, problem: str) -> ConfigError:
+        return ConfigError(problem, self.path)
+
+    def mismatch(self, expected: str, remedy: str = "") -> ConfigError:
+        return self.error(f"Expected {expected}, got {show(self.value)}. {remedy}".rstrip())
+
+    def holding(self, value: Any) -> "Node":
+        return Node(value, self.path, self.level)
+
+    def entries(self, expected: str = "a mapping of keys to values") -> dict[str, "Node"]:
+        if not isinstance(self.value, dict):
+            raise self.mismatch(expected)
+        return {key: Node(value, (*self.path, key), self.level) for key, value in self.value.items()}
+
+    def elements(self) -> list["Node"]:
+        if not isinstance(self.value, list):
+            raise self.mismatch("a list")
+        return [Node(value, (*self.path, index), self.level) for index, value in enumerate(self.value)]
+
+    def get(self, key: str) -> "Node | None":
+        """The child at `key`, in whatever case it is written."""
+        found = find_key(key, self.value) if isinstance(self.value, dict) else None
+        return None if found is None else Node(self.value[found], (*self.path, found), self.level)
+
+    def without(self, *keys: str) -> "Node":
+        return self.holding({key: value for key, value in self.value.items() if fold_key(key) not in keys})
+
+    def fields(self, known: Collection[str], owner: str, *, is_open: bool = False) -> dict[str, "Node"]:
+        """The children under the spellings in `known`. Any other key is an error, unless `is_open`."""
+        fields: dict[str, Node] = {}
+        for written, child in self.entries().items():
+            key = find_key(written, known) or (written if is_open else None)
+            if key is None:
+                valid = f"Valid keys: {', '.join(known)}." if known else "It takes no arguments."
+                raise child.error(f"Unknown key {show(written)} in {owner}. {suggest(written, known)}{valid}")
+            if key in fields:
+                raise child.error(f"Duplicate key: {show(fields[key].path[-1])} is the same. Remove one.")
+            fields[key] = child
+        return fields
+
+
+@contextlib.contextmanager
+def blaming(node: Node, arguments: Mapping[str, Node]) -> Iterator[None]:
+    """Pins a factory's complaint on the first of the `arguments` that it mentions, or else on `node`."""
+    try:
+        yield
+    except ConfigError:
+        raise
+    except (ValueError, TypeError, ArithmeticError, LookupError, AssertionError) as error:
+        mentioned = (arguments[word] for word in re.findall(r"\w+", str(error)) if word in arguments)
+        raise next(mentioned, node).error(str(error) or repr(error)) from error
+
+
+def fold_key(key: str) -> str:
+    return key.strip().lower().replace("-", "_")
+
+
+def find_key(written: str, keys: Collection[str]) -> str | None:
+    """The one of `keys` that `written` spells."""
+    return written if written in keys else next((key for key in keys if fold_key(key) == fold_key(written)), None)
+
+
+def suggest(written: str, known: Collection[str]) -> str:
+    """A sentence with the nearest valid spelling, and a space after it; empty if nothing is near."""
+    folded = fold_key(written)[:100]
+    close = [_SYNONYMS[folded]] if _SYNONYMS.get(folded) in known else difflib.get_close_matches(folded, known, n=1)
+    return f"Did you mean {close[0]!r}? " if close else ""
+
+
+def show(value: Any) -> str:
+    """A value, cut to a length that suits a message."""
+    shortener = reprlib.Repr()
+    shortener.maxstring = shortener.maxother = 80
+    shortener.maxlevel = 2
+    return "null" if value is None else shortener.repr(value)
+
+
+def show_path(path: KeyPath) -> str:
+    """A path as an override spells it."""
+    return ".".join(f'"{key}"' if re.search(r"[.=\s]|^$", key) else key for key in (str(key)[:80] for key in path))

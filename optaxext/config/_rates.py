@@ -1,0 +1,130 @@
+"""Which link of an optimizer takes a group's rate, and what that rate is.
+
+A rate can be written as `learning_rate`, among the optimizer's arguments, or as a schedule's peak. The nearest wins,
+and two that are equally near must agree: a rate that is written is never dropped in silence.
+"""
+
+from typing import Any
+
+import optax
+
+from optaxext import presets, schedules
+from optaxext._base.checks import check_rate
+from optaxext._transforms.adafactor import adafactor
+from optaxext.config._calls import Call, Reader, takes_schedule
+from optaxext.config._nodes import ConfigError, Node, blaming, show, show_path
+
+_ANY_RATE = 1e-3
+
+
+def rate_taker(optimizer: Call) -> Call | None:
+    """The one link that lacks a rate, or else the last that has one."""
+    links = [call for call in optimizer.walk() if call.rate_name is not None]
+    lacking = [call for call in links if call.rate_name not in call.nodes]
+    if len(lacking) > 1:
+        raise lacking[1].node.error(
+            f"Both {lacking[0].entry.name} and {lacking[1].entry.name} take the group's rate, so it would apply twice. "
+            "Remove one, or give it a rate of its own."
+        )
+    return (lacking or links)[-1] if links else None
+
+
+def group_rate(reader: Reader, optimizer: Call, rate: Node | None, schedule: Node | None) -> Any:
+    """A number or a schedule; or None, which leaves the optimizer to its own default."""
+    taker = rate_taker(optimizer)
+    schedule = schedule if schedule and schedule.value is not None else None
+    if taker is None:
+        _refuse_unused(optimizer, [rate, schedule])
+        return None
+    rate = _nearest(rate, taker.nodes.get(str(taker.rate_name)))
+    rate = rate if rate and rate.value is not None else None
+    if schedule is not None:
+        return _scheduled(reader, reader.schedule(schedule), rate, taker)
+    return _default_rate(taker) if rate is None else read_rate(reader, rate)
+
+
+def read_rate(reader: Reader, node: Node) -> Any:
+    rate = reader.number_or_schedule(node)
+    with blaming(node, {}):
+        check_rate(str(node.path[-1]), rate)
+    return rate
+
+
+def shapes_its_own_rate(taker: Call) -> bool:
+    """Whether a preset has a schedule of its own, so that only it can report the rate."""
+    own = {presets.bit_transformer: "total_steps", presets.big_vision: "schedule"}
+    return any(taker.entry.factory is preset and taker.arguments.get(key) is not None for preset, key in own.items())
+
+
+def try_out(call: Call) -> None:
+    """Raises for a bad value in something that may be inherited, whatever rate it gets, if any."""
+    try:
+        call.make(_ANY_RATE, _lacking(call))
+    except ConfigError as error:
+        try:
+            call.make()
+        except ConfigError:
+            raise error from error.__cause__
+
+
+def _lacking(call: Call) -> list[Call]:
+    return [each for each in call.walk() if each.rate_name is not None and each.rate_name not in each.nodes]
+
+
+def _nearest(key: Node | None, argument: Node | None) -> Node | None:
+    if key is None or argument is None:
+        return key or argument
+    if key.level != argument.level:
+        return max(key, argument, key=lambda node: node.level)
+    if None not in (key.value, argument.value) and key.value != argument.value:
+        raise _given_twice(key, argument)
+    return key if argument.value is None else argument
+
+
+def _scheduled(reader: Reader, schedule: Call, rate: Node | None, optimizer: Call) -> optax.Schedule:
+    takers = _lacking(schedule)
+    if not takers:
+        peaks = [call.nodes[call.rate_name] for call in schedule.walk() if call.rate_name is not None]
+        if rate and rate.level >= schedule.node.level and all(peak.value != rate.value for peak in peaks):
+            raise _given_twice(rate, peaks[0] if peaks else schedule.node)
+        return schedule.make()
+    takes_any = all(map(takes_schedule, takers))
+    if rate is None:
+        is_relative = takes_any and optimizer.entry.factory is adafactor
+        return schedule.make(schedules.relative_step() if is_relative else None, takers)
+    peak = read_rate(reader, rate)
+    if callable(peak) and not takes_any:
+        raise rate.error(
+            f"This is a schedule, but {show_path(schedule.node.path)} needs a number as its peak. "
+            "Give a number, or set schedule to null."
+        )
+    return schedule.make(peak, takers)
+
+
+def _default_rate(taker: Call) -> Any:
+    """The optimizer's own default, spelled out where it can be, so that the group reports and scales it."""
+    if taker.entry.factory is adafactor:
+        return schedules.relative_step()
+    if taker.entry.factory is optax.scale_by_learning_rate:
+        raise taker.node.error("scale_by_learning_rate needs learning_rate. Set learning_rate.")
+    default = getattr(taker.entry.parameters.get(str(taker.rate_name)), "default", None)
+    if default is None and taker.entry.source == "optax":
+        return 1.0
+    return default if isinstance(default, int | float) else None
+
+
+def _refuse_unused(optimizer: Call, settings: list[Node | None]) -> None:
+    if any(call.entry.name == "partition" or call.entry.factory is optax.set_to_zero for call in optimizer.walk()):
+        return
+    for node in settings:
+        if node is not None and node.value is not None and node.level >= optimizer.node.level:
+            raise node.error(
+                f"Nothing in {show_path(optimizer.node.path)} takes a rate, so this would do nothing. "
+                "End the chain with scale_by_learning_rate, or remove this key."
+            )
+
+
+def _given_twice(rate: Node, other: Node) -> ConfigError:
+    return rate.error(
+        f"The rate is {show(rate.value)} here, but {show_path(other.path)} sets it to {show(other.value)}. Remove one."
+    )

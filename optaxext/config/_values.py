@@ -1,0 +1,178 @@
+"""Arguments that name no factory: numbers and flags, selectors, masks, axes and plateaus."""
+
+import collections.abc
+import inspect
+import re
+import types
+import typing
+from typing import Any
+
+import optax
+
+from optaxext._base.axes import Axes, AxesRules
+from optaxext._base.checks import check_range
+from optaxext._base.paths import Leaves
+from optaxext._base.selectors import Selector
+from optaxext._transforms.decay_mask import decayed_paths, require_mask_fits
+from optaxext._transforms.plateau import Plateau
+from optaxext.config._nodes import Node, blaming, show
+from optaxext.config._registry import is_name
+
+# Optax checks next to nothing, so a slip in these would show only as a NaN.
+_FRACTIONS = re.compile(r"b[123]|momentum|decay|rho")
+_NOT_NEGATIVE = re.compile(r"eps.*|weight_decay.*|max_norm|max_delta|\w+_(steps|value)|value")
+
+
+def accepted_types(parameter: inspect.Parameter) -> set[Any]:
+    """The classes that the annotation, or failing that the default, allows. Empty means anything."""
+    accepted = _alternatives(parameter.annotation)
+    if isinstance(parameter.default, bool):
+        return {bool} | accepted & {types.NoneType}
+    if accepted & {inspect.Parameter.empty, Any, object} or any(not isinstance(each, type) for each in accepted):
+        # A default of 1 does not say that 0.5 is wrong.
+        guess = float if type(parameter.default) is int else type(parameter.default)
+        return {guess, types.NoneType} if guess in (float, str) else set()
+    return accepted | {types.NoneType} if parameter.default is None else accepted
+
+
+def read_typed(node: Node, accepted: set[Any]) -> Any:
+    """The value of `node`, which must be of one of the `accepted` classes."""
+    value = node.value
+    takes_number = bool(accepted & {int, float})
+    takes_list = any(issubclass(each, collections.abc.Iterable) for each in accepted if _is_container(each))
+    if not (takes_number or takes_list or accepted & {bool, str}):
+        return value
+    if value is None and (types.NoneType in accepted or str in accepted):
+        return None if types.NoneType in accepted else "none"
+    if isinstance(value, list | dict) and takes_list:
+        return value
+    if isinstance(value, str) and str in accepted:
+        return value
+    if takes_number:
+        return read_number(node, whole=float not in accepted)
+    if bool in accepted:
+        return read_flag(node)
+    raise node.mismatch("text" if str in accepted else "a list or a mapping")
+
+
+def read_number(node: Node, *, whole: bool = False) -> int | float:
+    value = node.value
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        remedy = "Write it like 1000, 0.001 or 1e-3, without quotes, commas or units." if isinstance(value, str) else ""
+        raise node.mismatch("a whole number" if whole else "a number", remedy)
+    if whole and value != int(value):
+        raise node.mismatch("a whole number")
+    return int(value) if whole else value
+
+
+def read_flag(node: Node) -> bool:
+    if not isinstance(node.value, bool):
+        raise node.mismatch("true or false", "Write one of those, without quotes.")
+    return node.value
+
+
+def check_optax_range(name: str, node: Node) -> None:
+    if type(node.value) in (int, float):
+        with blaming(node, {}):
+            if _FRACTIONS.fullmatch(name):
+                check_range(name, node.value, 0, 1, ends="[)" if name.startswith("b") else "[]")
+            elif _NOT_NEGATIVE.fullmatch(name):
+                check_range(name, node.value, 0)
+
+
+def read_selector(node: Node) -> Selector:
+    if isinstance(node.value, list) and node.value:
+        return tuple(read_selector(part) for part in node.elements())
+    if isinstance(node.value, dict) and node.value:
+        return _read_regex(node.fields(("regex",), "a selector")["regex"])
+    if not (isinstance(node.value, str) and node.value):
+        raise node.mismatch("a selector", 'Write a glob such as "**/kernel", {regex: ...}, or a list of these.')
+    return node.value
+
+
+def read_mask(node: Node) -> Any:
+    """A selector, or a tree of booleans."""
+    flags = Leaves.of(node.value).nodes.values()
+    return node.value if flags and all(isinstance(flag, bool) for flag in flags) else read_selector(node)
+
+
+def read_optax_mask(node: Node) -> Any:
+    """The same, as the function from parameters to booleans that Optax takes."""
+    mask = read_mask(node)
+
+    def flags(params: optax.Params) -> Any:
+        leaves = Leaves.of(params)
+        require_mask_fits(mask, leaves)
+        chosen = decayed_paths(mask, leaves)
+        return leaves.only({path: path in chosen for path in leaves.arrays})
+
+    return flags
+
+
+def read_axes(node: Node) -> AxesRules:
+    """One `Axes`; or rules, as a mapping from glob to `Axes` or as a list of `Axes` that each have a `select`."""
+    if isinstance(node.value, list):
+        rules: dict[Any, Axes] = {}
+        for rule in node.elements():
+            if (select := rule.get("select")) is None:
+                raise rule.mismatch("a rule with a select", 'Write, say, {select: "blocks/**", stack: 0}.')
+            rules.setdefault(read_selector(select), read_settings(rule.without("select"), Axes))
+        return rules
+    if isinstance(node.value, dict) and any(isinstance(value, dict) for value in node.value.values()):
+        return {glob: read_settings(rule.holding(_mapping(rule)), Axes) for glob, rule in node.entries().items()}
+    return read_settings(node, Axes)
+
+
+def read_plateau(node: Node) -> Plateau | None:
+    return None if is_off(node) else read_settings(node, Plateau)
+
+
+def read_settings(node: Node, kind: type) -> Any:
+    """An instance of a class that checks its own arguments, at a key that implies the class."""
+    arguments = switch_arguments(node, kind.__name__).fields(list(inspect.signature(kind).parameters), kind.__name__)
+    with blaming(node, arguments):
+        return kind(**{name: argument.value for name, argument in arguments.items()})
+
+
+def is_off(node: Node | None) -> bool:
+    return node is None or node.value is None or node.value is False
+
+
+def switch_arguments(node: Node, name: str) -> Node:
+    """The arguments at a key that implies `name`: `true` and the name itself stand for the defaults."""
+    if node.value is True or is_name(node.value, name):
+        return node.holding({})
+    if not isinstance(node.value, dict):
+        raise node.mismatch(f"true, false or the arguments of {name}")
+    written = node.get("name")
+    return node.without("name") if written and is_name(written.value, name) else node
+
+
+def _mapping(rule: Node) -> dict[str, Any]:
+    # A TOML writer moves other values ahead of the tables, which would reorder the rules.
+    if not isinstance(rule.value, dict):
+        raise rule.mismatch("the arguments of Axes, since its neighbours are rules", 'Put a default under "**".')
+    return rule.value
+
+
+def _read_regex(node: Node) -> re.Pattern[str]:
+    if not isinstance(node.value, str):
+        raise node.mismatch("a regular expression")
+    try:
+        return re.compile(node.value)
+    except (re.error, RecursionError, OverflowError) as error:
+        raise node.error(f"{show(node.value)} is no regular expression: {error}. A glob needs no regex key.") from None
+
+
+def _alternatives(annotation: Any) -> set[Any]:
+    origin = typing.get_origin(annotation)
+    if origin in (typing.Union, types.UnionType):
+        return set().union(*map(_alternatives, typing.get_args(annotation)))
+    if origin is typing.Literal:
+        return set(map(type, typing.get_args(annotation)))
+    return {origin or annotation}
+
+
+def _is_container(kind: type) -> bool:
+    """Arrays can be iterated too, but an argument that takes an array takes a number."""
+    return kind is not str and kind.__module__ in ("builtins", "collections.abc")
