@@ -49,8 +49,7 @@ def state_shardings(tx: optax.GradientTransformation, params: Any) -> Any:
 
 def _one_device(params: Any) -> jax.sharding.Sharding:
     shardings = (getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(params))
-    own = next((sharding for sharding in shardings if isinstance(sharding)), None)
-    return own or jax.device_put(0).sharding
+    return next(filter(None, shardings), None) or jax.device_put(0).sharding
 
 
 def _require_same_devices(traced: TracedInit) -> None:
