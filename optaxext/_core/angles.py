@@ -14,8 +14,8 @@ def inner_products(mean: jax.Array, grad: jax.Array) -> jax.Array:
     def dot(a: jax.Array, b: jax.Array) -> jax.Array:
         return as_float(jnp.sum(a.real * b.real + a.imag * b.imag if jnp.iscomplexobj(a) else a * b))
 
-    (only_mean,), (only_grad,) = read_apart(3, mean), read_apart(4, grad)
-    left, right = read_apart(5, mean, grad)
+    (only_mean,), (only_grad,) = read_apart(5, mean), read_apart(6, grad)
+    left, right = read_apart(7, mean, grad)
     return jnp.stack([dot(only_mean, only_mean), dot(left, right.astype(left.dtype)), dot(only_grad, only_grad)])
 
 

@@ -1,0 +1,54 @@
+"""The speed and memory that the project holds itself to, on a CPU."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+
+class Target(NamedTuple):
+    """`figure` of `contender` must be at most `limit`, which with `peer` is a multiple of the peer's figure."""
+
+    race: str
+    contender: str
+    figure: str
+    limit: float
+    peer: str | None = None
+
+
+_MULTI_STEPS = "optax.MultiSteps, window of 8"
+_FUSED = "ox.fuse(ox.adafactor)"
+# Equal programs differ by this much from run to run.
+_SAME = 1.03
+# Ten times the leaves, with room for caches that hold the smaller problem only.
+_LINEAR = 15
+
+TARGETS = [
+    Target("adafactor", "ox.adafactor", "step_ms", 1 / 3, "optax.adafactor"),
+    Target("adafactor", "ox.adafactor", "step_ms", 1, "optax.adamw"),
+    Target("adafactor", "ox.adafactor", "compile_s", 1, "optax.adafactor"),
+    Target("adafactor", "ox.adafactor", "temporary_mib", 8),
+    Target("adafactor", _FUSED, "step_ms", _SAME, "ox.adafactor"),
+    Target("bfloat16", "ox.adafactor", "temporary_mib", 8),
+    Target("accumulate", "ox.accumulate, window of 8", "step_ms", 1 / 5, _MULTI_STEPS),
+    Target("accumulate", "ox.accumulate, window of 8", "temporary_mib", 16),
+    Target("accumulate", "AngleThreshold, windows of 2", "step_ms", 1 / 2.5, _MULTI_STEPS),
+    Target("accumulate", "AngleThreshold, windows of 2", "temporary_mib", 16),
+    Target("adapters", _FUSED, "compile_s", 1 / 4, "optax.adafactor"),
+    Target("adapters", _FUSED, "step_ms", 1 / 2.5, "optax.adafactor"),
+    Target("adapters", "ox.fuse(optax.adamw)", "step_ms", 1 / 1.5, "optax.adamw"),
+    Target("many_adapters", "5000 leaves", "compile_s", _LINEAR, "500 leaves"),
+    Target("many_adapters", "5000 leaves", "step_ms", _LINEAR, "500 leaves"),
+    Target("groups", "ox.partition", "step_ms", 1.05, "four apart"),
+    Target("tracing", "10000 leaves", "trace_s", _LINEAR, "1000 leaves"),
+]
+
+
+def verdicts(results: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Each target of the races that ran, with what was measured."""
+    rows = []
+    for target in TARGETS:
+        if target.race in results:
+            figures = results[target.race]
+            unit = 1 if target.peer is None else figures[target.peer][target.figure]
+            measured = figures[target.contender][target.figure] / unit
+            rows.append(target._asdict() | {"measured": measured, "met": measured <= target.limit})
+    return rows

@@ -1,0 +1,56 @@
+"""Every public transformation, as the contract suite builds it. A new one needs a line here.
+
+RMSProp stands for Optax's optimizers, since Adam fails under strict promotion.
+"""
+
+import functools
+
+import optax
+
+import optaxext as ox
+
+SMALL = ox.Axes(min_size=4)
+
+
+def adafactor(rate=1e-2, **options):
+    return ox.adafactor(rate, axes=SMALL, **options)
+
+
+def groups(**options):
+    rate = ox.schedules.warmup_polynomial(1e-2, 2, 10)
+    members = {
+        "frozen": ox.Group(None, "first/bias"),
+        "biases": ox.Group(optax.rmsprop, "**/bias", learning_rate=1e-3, plateau=ox.Plateau()),
+        "rest": ox.Group(functools.partial(adafactor, momentum=0.9), learning_rate=rate),
+    }
+    return ox.partition(members, **options)
+
+
+def whole_stack():
+    inner = optax.chain(ox.fuse(groups()), ox.scale_by_warmup(3), ox.kahan_summation())
+    return ox.accumulate(ox.skip_spikes(inner, window=4), ox.AngleThreshold(60.0), ignore="first/bias")
+
+
+TRANSFORMATIONS = {
+    "adafactor": lambda: adafactor(momentum=0.9, weight_decay=0.1, weight_decay_mask="**/kernel"),
+    "adafactor-pallas": lambda: adafactor(backend="pallas"),
+    "scale_by_factored_moments": lambda: ox.scale_by_factored_moments(axes=SMALL),
+    "clip_by_rms": lambda: ox.clip_by_rms(0.5),
+    "scale_by_parameter_rms": ox.scale_by_parameter_rms,
+    "scale_by_warmup": lambda: ox.scale_by_warmup(3),
+    "presets.optax": lambda: ox.presets.optax(1e-2, min_dim_size_to_factor=4),
+    "presets.transformers": lambda: ox.presets.transformers(beta1=0.9),
+    "presets.torch": lambda: ox.presets.torch(weight_decay=0.1),
+    "presets.big_vision": lambda: ox.presets.big_vision(1e-2),
+    "presets.bit_transformer": lambda: ox.presets.bit_transformer(lr=1e-2),
+    "kahan_summation": ox.kahan_summation,
+    "stochastic_rounding": ox.stochastic_rounding,
+    "skip_spikes": lambda: ox.skip_spikes(optax.rmsprop(1e-2), window=4),
+    "partition": lambda: groups(clip_norm=1.0),
+    "accumulate-1": lambda: ox.accumulate(optax.rmsprop(1e-2), 1),
+    "accumulate-2": lambda: ox.accumulate(adafactor(weight_decay=0.1), 2, ignore="second/bias"),
+    "accumulate-GradientDirection": lambda: ox.accumulate(optax.sgd(0.1), ox.GradientDirection(poll=1, max_batches=3)),
+    "accumulate-NoiseScale": lambda: ox.accumulate(optax.sgd(0.1), ox.NoiseScale()),
+    "fuse": lambda: ox.fuse(adafactor(momentum=0.9)),
+    "accumulate-stack": whole_stack,
+}
