@@ -1,0 +1,49 @@
+"""The thread that finishes a save, even in a script that ends without waiting for it."""
+
+import concurrent.futures.thread  # noqa: F401  # exit hooks run last first, so its own must be registered before ours
+import contextlib
+import threading
+import warnings
+import weakref
+from collections.abc import Callable
+
+_SAVES: "weakref.WeakSet[Background]" = weakref.WeakSet()
+
+
+class Background:
+    """The rest of a save, on a thread of its own."""
+
+    def __init__(self, step: int, work: Callable[[], None]) -> None:
+        self.step = step
+        # Ctrl-C during `Thread.join` can make a running thread look finished.
+        self.done = threading.Event()
+        self._error: BaseException | None = None
+        _SAVES.add(self)
+        threading.Thread(target=self._run, args=(work,), name=f"optaxext-save-{step}").start()
+
+    def is_alive(self) -> bool:
+        return not self.done.is_set()
+
+    def take_error(self) -> BaseException | None:
+        error, self._error = self._error, None
+        return error
+
+    def _run(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except BaseException as error:
+            self._error = error
+        finally:
+            self.done.set()
+
+
+def _finish_at_exit() -> None:
+    for save in list(_SAVES):
+        save.done.wait()
+        if (error := save.take_error()) is not None:
+            warnings.warn(f"Step {save.step} was not saved: {error}", stacklevel=1)
+
+
+# `atexit` is too late for a script that forgets to close: by then Python has shut the thread pools that Orbax needs.
+with contextlib.suppress(AttributeError, RuntimeError):
+    threading._register_atexit(_finish_at_exit)  # type: ignore[attr-defined]

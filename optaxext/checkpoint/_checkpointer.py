@@ -1,0 +1,190 @@
+"""The public face of checkpoints: argument checks, which steps are saved, and the background thread."""
+
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from optaxext._base.checks import check_choice, check_count, check_flag, is_traced
+from optaxext.checkpoint._background import Background
+from optaxext.checkpoint._folder import Folder
+from optaxext.checkpoint._hosts import is_primary
+from optaxext.checkpoint._renaming import checked_rename
+from optaxext.checkpoint._restoring import restore
+from optaxext.checkpoint._saving import Policy, savable_leaves, start_save
+
+_MAX_STEP = 2**63 - 1
+
+
+class Checkpointer:
+    """Saves any tree of parameters and state in the background, and restores it into a changed optimizer or model.
+
+    A step appears whole or not at all, and is checked before it is read. Under `jax.distributed`, every process calls
+    `save` and `restore`, on a folder that they share.
+
+    ```python
+    import jax.numpy as jnp, optaxext as ox
+
+    params = {"kernel": jnp.ones((256, 128))}
+    run = {"params": params, "opt_state": ox.adafactor(1e-2).init(params)}
+    with ox.checkpoint.Checkpointer("checkpoints", save_interval=100) as checkpointer:
+        checkpointer.save(200, run)
+        run = checkpointer.restore(run)
+    ```
+
+    Args:
+        directory: A folder on a local or mounted file system. The first save makes it.
+        save_interval: `save` ignores a step that is not a multiple of this.
+        max_checkpoints: How many of the highest steps to keep. None keeps all.
+        compress: Whether to compress arrays, with Zstandard.
+        incremental: Whether to store an array only once while it stays the same, as a frozen one does.
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        save_interval: int = 1000,
+        max_checkpoints: int | None = 5,
+        compress: bool = True,
+        incremental: bool = False,
+    ) -> None:
+        check_count("save_interval", save_interval, 1, _MAX_STEP, hint="Pass 1 to save every step.")
+        if max_checkpoints is not None:
+            check_count("max_checkpoints", max_checkpoints, 1, hint="Pass None to keep every step.")
+        check_flag("compress", compress)
+        check_flag("incremental", incremental)
+        self._folder = Folder(_checked_directory(directory))
+        self._interval = int(save_interval)
+        self._policy = Policy(max_checkpoints and int(max_checkpoints), bool(compress), bool(incremental))
+        self._pending: Background | None = None
+        self._current_step: int | None = None  # the one last saved or restored
+        self._has_swept = False
+
+    def save(self, step: int, tree: Any, force: bool = False) -> bool:
+        """Starts saving `tree` if `step` is due, and says whether it did. `tree` may then be donated or changed.
+
+        A step is due if it is a multiple of `save_interval` and is not saved yet. `force` saves any step, and replaces
+        one that exists. If an earlier save has failed, this raises its `OSError`.
+        """
+        step = _checked_step(step)
+        if self._pending is not None and not self._pending.is_alive():
+            self.wait()
+        if not force and step % self._interval:
+            return False
+        steps = self.steps()
+        if step in steps and not force:
+            if step != self._current_step:
+                _warn(f"Step {step} is already in {self._folder.path}, and is kept. Pass force=True to replace it.")
+            return False
+        leaves = savable_leaves(tree)
+        if (keep := self._policy.max_checkpoints) and sum(other > step for other in steps) >= keep:
+            _warn(
+                f"{self._folder.path} holds later steps, up to {steps[-1]}, so step {step} is kept only until the next "
+                "save. Delete them, or give this run a folder of its own."
+            )
+        try:
+            if not self._has_swept and is_primary():
+                self._folder.sweep()  # a killed save may have left the disk full
+                self._has_swept = True
+            finish = start_save(self._folder, step, leaves, self._policy)
+        except (OSError, ValueError) as error:
+            raise self._failure(step, error) from error
+        self._pending, self._current_step = Background(step, finish), step
+        return True
+
+    def steps(self) -> list[int]:
+        """The finished steps, oldest first. It waits for this Checkpointer's own save."""
+        self.wait()
+        return self._folder.steps()
+
+    def restore(
+        self,
+        like: Any,
+        *,
+        step: int | None = None,
+        missing: Literal["error", "init"] = "error",
+        rename: Mapping[str, str] | None = None,
+    ) -> Any:
+        """The saved values, in the containers, boxes, dtypes and shardings of `like`.
+
+        Optimizer state is matched by group, state type, field and parameter path. A newly added wrapper starts fresh,
+        and extra entries are skipped with a warning. One `ValueError` lists all that is missing, misshapen or damaged.
+
+        Args:
+            like: A tree as it is at the start of a run. Its leaves may be `jax.ShapeDtypeStruct`s.
+            step: None means the highest.
+            missing: "init" starts a leaf that the checkpoint lacks as it is in `like`.
+            rename: Old path prefixes, mapped to new ones.
+        """
+        check_choice("missing", missing, ("error", "init"))
+        prefixes = checked_rename(rename)
+        self.wait()
+        with self._folder.in_use():
+            step = self._existing(None if step is None else _checked_step(step))
+            tree, notes = restore(self._folder, step, like, missing, prefixes)
+        self._current_step = step
+        if notes:
+            _warn(" ".join(notes))
+        return tree
+
+    def wait(self) -> None:
+        """Returns once the save under way is on the disk. Raises an `OSError` if it failed."""
+        if (pending := self._pending) is not None:
+            pending.done.wait()
+            self._pending = None
+            if (error := pending.take_error()) is not None:
+                raise self._failure(pending.step, error) from error
+
+    def close(self) -> None:
+        """Waits for the last save, as leaving a `with` block does."""
+        self.wait()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _existing(self, step: int | None) -> int:
+        steps = self._folder.steps()
+        if not steps:
+            raise _NoSuchStepError(f"{self._folder.path} holds no checkpoint. Restore only if steps() is not empty.")
+        if step is not None and step not in steps:
+            raise _NoSuchStepError(f"step must be one of {steps}, the steps in {self._folder.path}, got {step}.")
+        return steps[-1] if step is None else step
+
+    def _failure(self, step: int, error: BaseException) -> OSError:
+        message = f"Step {step} was not saved in {self._folder.path}, and earlier steps are unharmed: {error}"
+        return OSError(error.errno, message) if isinstance(error, OSError) and error.errno else OSError(message)
+
+
+class _NoSuchStepError(FileNotFoundError, ValueError):
+    """A missing file, and a bad argument: callers catch either."""
+
+
+class _NotAFolderError(NotADirectoryError, ValueError):
+    """Likewise."""
+
+
+def _checked_directory(directory: Any) -> Path:
+    text = os.fspath(directory) if isinstance(directory, str | os.PathLike) else None
+    if not (isinstance(text, str) and text) or "://" in text:
+        raise ValueError(f"directory must be a path on a file system, got {directory!r}. Mount a bucket to use it.")
+    path = Path(text).expanduser().resolve()
+    existing = next(folder for folder in (path, *path.parents) if folder.exists())
+    if not existing.is_dir():
+        raise _NotAFolderError(f"directory cannot be {path}, since {existing} is a file. Pass a folder.")
+    return path
+
+
+def _checked_step(step: Any) -> int:
+    if is_traced(step):
+        raise ValueError("step is being traced, and a Checkpointer needs its value. Call it outside jit.")
+    check_count("step", step, 0, _MAX_STEP, hint="Pass the number of steps taken.")
+    return int(step)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=3)

@@ -1,0 +1,118 @@
+"""One restore: decide where each leaf comes from, report all that is wrong, check the files, and only then read."""
+
+import collections
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from optaxext.checkpoint import _changes, _integrity, _storage
+from optaxext.checkpoint._folder import Folder
+from optaxext.checkpoint._keys import Key, Keyed
+from optaxext.checkpoint._manifest import Manifest, array_of
+from optaxext.checkpoint._new_parameters import cautious_moments
+from optaxext.checkpoint._renaming import new_keys
+from optaxext.checkpoint._repeats import align, kind_of
+from optaxext.checkpoint._unfused import stacked_like, without_stacks
+from optaxext.checkpoint._values import Entry, decode, is_abstract, misfit, place, target_sharding, unusable
+
+_LISTED_EXTRAS = 40
+
+
+@dataclasses.dataclass
+class _Plan:
+    found: dict[Key, Entry] = dataclasses.field(default_factory=dict)
+    fresh: dict[Key, Any] = dataclasses.field(default_factory=dict)
+    problems: list[str] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
+
+
+def restore(folder: Folder, step: int, like: Any, missing: str, rename: Mapping[str, str]) -> tuple[Any, list[str]]:
+    """The restored tree, and what to warn of."""
+    manifest, keyed = folder.manifest(step), Keyed.of(without_stacks(like))
+    leaves = keyed.leaves
+    if reasons := [f"{key} {why}" for key, leaf in leaves.items() if (why := unusable(leaf, needs_value=False))]:
+        raise ValueError("Nothing can be restored into like:\n  " + "\n  ".join(reasons))
+    plan = _plan(manifest, keyed, missing, rename)
+    if plan.problems:
+        remedy = 'Pass missing="init" to start what is missing as it is in like, or rename={"old": "new"} if it moved.'
+        lines = [*plan.problems, *plan.notes, *([remedy] if missing == "error" else [])]
+        raise ValueError(f"Step {step} in {folder.path} does not fit like:\n  " + "\n  ".join(lines))
+    _require_intact(folder, step, manifest, list(plan.found.values()))
+    values = _read(folder, step, plan.found, leaves) | plan.fresh
+    values |= cautious_moments(values, plan.fresh)
+    return jax.tree.map(_place_value, like, stacked_like(like, keyed.holding(values))), plan.notes
+
+
+def _plan(manifest: Manifest, like: Keyed, missing: str, rename: Mapping[str, str]) -> _Plan:
+    leaves = like.leaves
+    renamed = new_keys([entry.key for entry in manifest.entries], leaves, rename)
+    aligned, ambiguous = align(renamed.values(), leaves)
+    saved = {aligned[renamed[entry.key]]: entry for entry in manifest.entries}
+    outdated, (settings, notes) = _changes.outdated(saved, leaves), _changes.settings(saved, leaves)
+    may_start = outdated | _changes.newcomers(saved, like)
+
+    plan = _Plan(problems=list(ambiguous.values()), notes=notes)
+    for key, leaf in leaves.items():
+        if kind_of(key) in ambiguous:
+            continue
+        entry = None if key in outdated or key in settings else saved.get(key) or _changes.stand_in(key, leaf, saved)
+        if entry is not None:
+            plan.found[key] = entry
+            plan.problems += [f"{key} {why}"] if (why := misfit(entry, leaf)) else []
+        elif key not in may_start and missing == "error":
+            plan.problems.append(f"{key} is missing")
+        elif not is_abstract(leaf):
+            plan.fresh[key] = leaf
+        elif (first := _changes.first_value(key)) is not None:
+            plan.fresh[key] = np.full(leaf.shape, first, leaf.dtype)
+        else:
+            plan.problems.append(f"{key} is missing, and abstract in like: pass its first value there")
+    unused = [key for key in saved if (key not in leaves or key in outdated) and kind_of(key) not in ambiguous]
+    plan.notes += _skipping_notes([saved[key] for key in unused if not _changes.is_record(key)])
+    return plan
+
+
+def _skipping_notes(skipped: list[Entry]) -> list[str]:
+    if not skipped:
+        return []
+    more = f"; and {len(skipped) - _LISTED_EXTRAS} more" if len(skipped) > _LISTED_EXTRAS else ""
+    listed = "; ".join(str(entry.key) for entry in skipped[:_LISTED_EXTRAS])
+    return [f"Extra entries of the checkpoint are skipped: {listed}{more}.", *_changes.lost_windows(skipped)]
+
+
+def _require_intact(folder: Folder, step: int, manifest: Manifest, entries: list[Entry]) -> None:
+    holders = {(entry.store, entry.name): f", which holds {entry.key}" for entry in entries}
+    lines = []
+    for store, file in _integrity.damaged(folder.step_path(step), manifest.files_for(entries)):
+        path = folder.store_path(step, store) / file
+        lines.append(f"{'altered or truncated' if path.exists() else 'missing'}: {path}")
+        lines[-1] += holders.get((store, array_of(file)), "")
+    if lines:
+        others = [other for other in folder.steps() if other != step]
+        remedy = f"Pass another step: one of {others}." if others else "There is no other step."
+        raise ValueError(f"Step {step} is damaged, so nothing was loaded:\n  " + "\n  ".join([*lines, remedy]))
+
+
+def _read(folder: Folder, step: int, found: Mapping[Key, Entry], leaves: Mapping[Key, Any]) -> dict[Key, Any]:
+    readers: dict[tuple[str, str], dict[Any, list[Key]]] = collections.defaultdict(dict)
+    for key, entry in found.items():
+        if entry.store is not None and entry.name is not None:
+            readers[entry.store, entry.name].setdefault(target_sharding(leaves[key]), []).append(key)
+    # Equal leaves share an array on disk. Orbax reads it once a call, so each further sharding takes another.
+    calls: dict[tuple[str, int], dict[str, Any]] = collections.defaultdict(dict)
+    for (store, name), shardings in readers.items():
+        for turn, sharding in enumerate(shardings):
+            calls[store, turn][name] = sharding
+    stored: dict[Key, Any] = {}
+    for (store, _), wanted in calls.items():
+        for name, data in _storage.read(folder.store_path(step, store), wanted).items():
+            first, *others = readers[store, name][wanted[name]]
+            stored |= {first: data} | {key: data.copy() for key in others}
+    return {key: decode(entry, stored.get(key)) for key, entry in found.items()}
+
+
+def _place_value(like: Any, value: Any) -> Any:
+    return like if callable(like) else place(like, value)
