@@ -14,8 +14,6 @@ in for a parameter group without decay. `axes` is as in `adafactor`, except that
 two axes; it serves kernels that Flax lays out otherwise than PyTorch, and stacked layers.
 """
 
-import dataclasses
-import math
 import numbers
 import warnings
 from collections.abc import Sequence
@@ -24,12 +22,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from optax import GradientTransformationExtraArgs, Params, ScalarOrSchedule, Schedule
+from optax import GradientTransformationExtraArgs, Params, ScalarOrSchedule
 
 from optaxext import schedules
-from optaxext._base.axes import Axes, AxesRules, check_axes
+from optaxext._base.axes import Axes, AxesRules
 from optaxext._base.checks import (
-    MAX_STEPS,
     check_count,
     check_flag,
     check_positive,
@@ -43,7 +40,15 @@ from optaxext._base.paths import Leaves, quote_paths
 from optaxext._base.transformation import Widening, value_at
 from optaxext._core.step import Variant
 from optaxext._transforms.adafactor import AdafactorState, Recipe, check_momentum, from_recipe, is_off
-from optaxext._transforms.factored_moments import Decay
+from optaxext._transforms.preset_options import (
+    check_flags,
+    eps_pair,
+    given_or_relative,
+    last_two,
+    optax_decay,
+    product,
+    pytorch_decay,
+)
 
 __all__ = ["big_vision", "bit_transformer", "optax", "torch", "transformers"]
 
@@ -78,7 +83,7 @@ def optax(
     check_range("eps", eps, 0)
     recipe = Recipe(
         learning_rate=rate,
-        decay=_optax_decay(decay_rate, decay_offset),
+        decay=optax_decay(decay_rate, decay_offset),
         eps=eps,
         clipping_threshold=clipping_threshold,
         min_parameter_scale=1e-3 if multiply_by_parameter_scale else None,
@@ -111,26 +116,26 @@ def transformers(
     r is `lr`, or with `relative_step` min(1e-6 t if warmup_init else 1e-2, t^-1/2). With `scale_parameter` it is
     multiplied by max(eps[1], rms(p)). eps[0] is added to the squared gradient.
     """
-    _check_flags(scale_parameter=scale_parameter, relative_step=relative_step, warmup_init=warmup_init)
+    check_flags(scale_parameter=scale_parameter, relative_step=relative_step, warmup_init=warmup_init)
     if lr is not None and relative_step:
         raise ValueError(f"lr={lr!r} cannot be combined with relative_step=True. Pass relative_step=False, or no lr.")
     if warmup_init and not relative_step:
         raise ValueError("warmup_init=True needs relative_step=True. To warm up your own lr, use schedules.warmup.")
-    squares_eps, min_scale = _eps_pair(eps)
+    squares_eps, min_scale = eps_pair(eps)
     check_range("eps[0]", squares_eps, 0)
     check_positive("clip_threshold", clip_threshold, hint="Pass the largest RMS to allow, such as 1.0.")
     check_momentum("beta1", beta1)
     check_range("weight_decay", weight_decay, 0)
     recipe = Recipe(
-        learning_rate=_given_or_relative(lr, "relative_step", relative_step, warmup_init),
-        decay=_pytorch_decay("decay_rate", decay_rate),
+        learning_rate=given_or_relative(lr, "relative_step", relative_step, warmup_init),
+        decay=pytorch_decay("decay_rate", decay_rate),
         eps=squares_eps,
         clipping_threshold=clip_threshold,
         min_parameter_scale=min_scale if scale_parameter else None,
         momentum=beta1,
         weight_decay=weight_decay,
         weight_decay_mask=weight_decay_mask,
-        axes=_last_two(axes),
+        axes=last_two(axes),
         variant=Variant(decay_scaled_by="step_size"),
     )
     return from_recipe(recipe)
@@ -154,22 +159,22 @@ def torch(
     epsilon of the statistics' dtype. `d` is the clipping threshold. `foreach` changes no result, and is ignored.
     """
     check_rate("lr", lr)
-    floor, min_scale = _eps_pair(eps)
+    floor, min_scale = eps_pair(eps)
     if floor is not None:
         check_range("eps[0]", floor, 0)
     check_range("d", d, 1, hint="PyTorch allows no lower clipping threshold; adafactor does.")
     check_range("weight_decay", weight_decay, 0)
-    _check_flags(foreach=False if foreach is None else foreach, maximize=maximize)
+    check_flags(foreach=False if foreach is None else foreach, maximize=maximize)
     recipe = Recipe(
         learning_rate=lambda step: jnp.minimum(value_at(lr, step), jax.lax.rsqrt(as_float(step) + 1)),
-        decay=_pytorch_decay("beta2_decay", beta2_decay),
+        decay=pytorch_decay("beta2_decay", beta2_decay),
         eps=0.0,
         floor="machine" if floor is None else floor,
         clipping_threshold=d,
         min_parameter_scale=min_scale,
-        weight_decay=None if is_off(weight_decay) else _product(weight_decay, lr),
+        weight_decay=None if is_off(weight_decay) else product(weight_decay, lr),
         weight_decay_mask=weight_decay_mask,
-        axes=_last_two(axes),
+        axes=last_two(axes),
         variant=Variant(decay_scaled_by="nothing", maximize=bool(maximize)),
     )
     return from_recipe(recipe)
@@ -214,15 +219,15 @@ def big_vision(
     if is_traced(clipping_threshold):
         clipping_threshold = jnp.where(as_float(clipping_threshold) > 0, as_float(clipping_threshold), jnp.inf)
     recipe = Recipe(
-        learning_rate=_product(rate, schedule),
-        decay=_optax_decay(decay_rate, decay_offset, beta2_cap),
+        learning_rate=product(rate, schedule),
+        decay=optax_decay(decay_rate, decay_offset, beta2_cap),
         eps=eps,
         clipping_threshold=None if is_off(clipping_threshold) else clipping_threshold,
         min_parameter_scale=None,
         # An array of 0 keeps its state: `optax.inject_hyperparams` may change it later.
         momentum=None if isinstance(momentum, numbers.Real) and not momentum else momentum,
         dtype_momentum=None if dtype_momentum is None else float_dtype("dtype_momentum", dtype_momentum),
-        weight_decay=None if is_off(wd) else _product(wd, schedule),
+        weight_decay=None if is_off(wd) else product(wd, schedule),
         weight_decay_mask=None if is_off(wd) else weight_decay_mask,
         axes=Axes(min_size=min_dim_size_to_factor),
         variant=Variant(momentum_before_rate=True, decay_scaled_by="nothing"),
@@ -252,13 +257,13 @@ def bit_transformer(
     min(1e-6 t if warmup_init else 1e-2, t^-1/2), times max(eps2, rms(p)) with `scale_parameter`. A parameter that
     starts at zero then barely moves, and `init` warns of it. `eps2` is also added to the squared gradient.
     """
-    _check_flags(scale_parameter=scale_parameter, relative_step_size=relative_step_size, warmup_init=warmup_init)
+    check_flags(scale_parameter=scale_parameter, relative_step_size=relative_step_size, warmup_init=warmup_init)
     check_range("eps2", eps2, 0)
     check_positive("cliping_threshold", cliping_threshold, hint="Pass the largest RMS to allow, such as 1.0.")
     check_momentum("beta1", beta1)
     check_range("weight_decay", weight_decay, 0)
     check_range("warmup_ratio", warmup_ratio, 0, 1, ends="[]", hint="It is a fraction: for 30%, pass 0.3.")
-    rate = _given_or_relative(lr, "relative_step_size", relative_step_size, warmup_init)
+    rate = given_or_relative(lr, "relative_step_size", relative_step_size, warmup_init)
     if total_steps is not None:
         check_count("total_steps", total_steps, 1)
         if callable(lr):
@@ -268,14 +273,14 @@ def bit_transformer(
     is_relative = lr is None and scale_parameter
     recipe = Recipe(
         learning_rate=rate,
-        decay=_pytorch_decay("decay_rate", decay_rate),
+        decay=pytorch_decay("decay_rate", decay_rate),
         eps=eps2,
         clipping_threshold=cliping_threshold,
         min_parameter_scale=eps2 if is_relative else None,
         momentum=beta1,
         weight_decay=weight_decay,
         weight_decay_mask=weight_decay_mask,
-        axes=_last_two(axes),
+        axes=last_two(axes),
         variant=Variant(momentum_before_rate=True, decay_scaled_by="step_size"),
     )
     tx = from_recipe(recipe)
@@ -297,48 +302,3 @@ def _warning_of_zeros(tx: GradientTransformationExtraArgs) -> GradientTransforma
         return tx.init(params)
 
     return Widening(init, tx.update)
-
-
-def _given_or_relative(lr: ScalarOrSchedule | None, flag: str, relative: bool, warmup_init: bool) -> ScalarOrSchedule:
-    if lr is not None:
-        check_rate("lr", lr)
-        return lr
-    if not relative:
-        raise ValueError(f"{flag}=False leaves no rate, since lr is None. Pass lr, or {flag}=True.")
-    return schedules.relative_step(warmup_rate=1e-6 if warmup_init else None)
-
-
-def _optax_decay(decay_rate: Scalar, decay_offset: int, max_decay: Scalar = 1.0) -> Decay:
-    hint = "PyTorch-style recipes write it negative: pass 0.8, or use presets.transformers."
-    check_range("decay_rate", decay_rate, 0, hint=hint)
-    check_count("decay_offset", decay_offset, -MAX_STEPS)
-    return Decay(decay_rate, decay_offset, max_decay)
-
-
-def _pytorch_decay(name: str, exponent: Scalar) -> Decay:
-    check_range(name, exponent, -math.inf, 0, ends="(]", hint="PyTorch-style recipes write it negative: pass -0.8.")
-    return Decay(-exponent)
-
-
-def _eps_pair(eps: Any) -> tuple[Any, Scalar]:
-    if not (isinstance(eps, list | tuple) or getattr(eps, "ndim", 0) == 1) or len(eps) != 2:
-        raise ValueError(f"eps must be a pair, got {eps!r}. Pass (for the second moment, least parameter scale).")
-    check_range("eps[1]", eps[1], 0)
-    return eps[0], eps[1]
-
-
-def _last_two(axes: AxesRules) -> AxesRules:
-    """`axes`, with PyTorch's rows and columns wherever it names none."""
-    check_axes(axes)
-    if isinstance(axes, Axes):
-        return dataclasses.replace(axes, rows=-2, cols=-1) if axes.rows is None else axes
-    return {selector: _last_two(rule) for selector, rule in {**axes, "**": axes.get("**", Axes())}.items()}  # type: ignore[misc]
-
-
-def _product(first: ScalarOrSchedule, second: ScalarOrSchedule) -> Schedule:
-    return lambda step: value_at(first, step) * value_at(second, step)
-
-
-def _check_flags(**flags: Any) -> None:
-    for name, value in flags.items():
-        check_flag(name, value)

@@ -23,7 +23,7 @@ WITH_A_RATE = {
     "optax": {"learning_rate": 1e-2, "min_dim_size_to_factor": 4, "momentum": 0.5, "weight_decay_rate": 0.01},
     "transformers": {"lr": 1e-2, "relative_step": False, "beta1": 0.9, "weight_decay": 0.1},
     "torch": {"lr": 1e-2, "weight_decay": 0.1},
-    "big_vision": {"learning_rate": 1e-2, "clipping_threshold": 0.0, "momentum": 0.0},
+    "big_vision": {"learning_rate": 1e-2, "clipping_threshold": 0.0, "momentum": 0.0, "dtype_momentum": "float32"},
     "bit_transformer": {"lr": 1e-2, "total_steps": 30, "beta1": 0.9},
 }
 

@@ -100,4 +100,7 @@ def _as_number(name: str, value: Any) -> float:
     if not is_number:
         remedy = "Write it without quotes." if isinstance(value, str) else "Pass a single int or float."
         raise ValueError(f"{name} must be a number, got {value!r}. {remedy}")
-    return float(value)
+    try:
+        return float(value)
+    except OverflowError:
+        return math.inf if value > 0 else -math.inf

@@ -69,7 +69,16 @@ def _nearest(x: jax.Array, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
     power_of_two = lax.bitcast_convert_type(lax.bitcast_convert_type(x, jnp.uint32) & _EXPONENT_BITS, jnp.float32)
     least_gap = max(float(narrow.smallest_subnormal), float(jnp.finfo(jnp.float32).tiny))
     gap = jnp.maximum(power_of_two * float(narrow.eps), least_gap)
-    return jnp.round(x / gap) * gap, gap
+    return _round(x / gap) * gap, gap
+
+
+@jax.custom_jvp
+def _round(x: jax.Array) -> jax.Array:
+    """To the nearest whole number, with the derivative that a cast has: 1."""
+    return jnp.round(x)
+
+
+_round.defjvps(lambda tangent, _rounded, _x: tangent)
 
 
 def _saturate(x: jax.Array, dtype: np.dtype) -> jax.Array:

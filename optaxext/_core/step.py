@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from optaxext._base.dtypes import Scalar, statistics_dtype, widen
 from optaxext._base.layout import Layout
@@ -53,7 +54,7 @@ def adafactor_step(
     """The update to add to `param`, the new moments and the new velocity."""
     dtype = moments[0].dtype
     if statistics_dtype(grad) != dtype:
-        grad = grad.astype(jnp.result_type(dtype, 1j) if jnp.iscomplexobj(grad) else dtype)
+        grad = grad.astype(np.result_type(dtype, 1j) if jnp.iscomplexobj(grad) else dtype)
     cast = jax.tree.map(lambda number: jnp.asarray(number, dtype), numbers)
     normalizer = Normalizer(cast.mix, cast.eps, cast.floor, cast.threshold)
 
@@ -68,7 +69,7 @@ def adafactor_step(
         one = jnp.ones((), dtype)
         before, after = (one, descent) if variant.momentum_before_rate else (descent, one)
         step, moments = normalize(grad, moments, normalizer, (1 - cast.momentum) * before, layout, variant.backend)
-        step = step.astype(jnp.result_type(dtype, 1j)) if jnp.iscomplexobj(velocity) else step
+        step = step.astype(np.result_type(dtype, 1j)) if jnp.iscomplexobj(velocity) else step
         step = step + scale(velocity.astype(step.dtype), cast.momentum)
         velocity = step.astype(velocity.dtype)
         # Reading the stored velocity, not the sum, lets XLA overwrite the old one without copying it first.

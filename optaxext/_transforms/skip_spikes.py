@@ -11,20 +11,14 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from optaxext._base import scope
 from optaxext._base.boxes import rebox, unbox
 from optaxext._base.checks import check_count, check_positive, is_traced, static_count
-from optaxext._base.dtypes import Scalar, as_float, cast_like, widen
+from optaxext._base.control import choose
+from optaxext._base.dtypes import Scalar, as_float
 from optaxext._base.paths import Leaves
 from optaxext._base.sharding import refuse_split, varying_axes
-from optaxext._base.transformation import (
-    Inputs,
-    Widening,
-    as_transformation,
-    check_state_shapes,
-    read_inputs,
-    widen_for,
-)
+from optaxext._base.transformation import Inputs, Widening, as_transformation, check_state_shapes, read_inputs
+from optaxext._base.wrapping import dense_gradients, init_inner, update_inner, updates_tree
 from optaxext._core.norms import global_norm
 from optaxext._core.spikes import BLANK, History, judge
 
@@ -59,10 +53,8 @@ def skip_spikes(
 
     def init(params: optax.Params) -> SkipSpikesState:
         leaves = Leaves.of(params)
-        with scope.whole_tree(leaves.arrays):
-            inner_state = inner.init(leaves.only(widen_for(inner, leaves.arrays)))
         accepted, rejected = (jnp.full(static_count("window", window), as_float(BLANK)) for _ in History._fields)
-        return SkipSpikesState(jnp.zeros((), jnp.int32), accepted, rejected, inner_state)
+        return SkipSpikesState(jnp.zeros((), jnp.int32), accepted, rejected, init_inner(inner, leaves, leaves.arrays))
 
     def update(
         updates: optax.Updates, state: SkipSpikesState, params: optax.Params = None, **extra: Any
@@ -75,16 +67,15 @@ def skip_spikes(
         dtype = history.accepted.dtype
         accept, history = judge(history, _shared_norm(inputs).astype(dtype), jnp.asarray(sigma, dtype))
 
-        steps, stepped = _run(inner, inputs, state.inner, extra)
-        kept = jax.tree.map(lambda new, old: jnp.where(accept, new, old), cast_like(state.inner, stepped), state.inner)
+        steps, stepped = update_inner(inner, inputs, dense_gradients(inputs), state.inner, extra)
         skipped = unbox(state.skipped)
         new_state = SkipSpikesState(
             rebox(state.skipped, jnp.where(accept, skipped, optax.safe_increment(skipped))),
             rebox(state.accepted_norms, history.accepted),
             rebox(state.rejected_norms, history.rejected),
-            cast_like(state.inner, kept),
+            choose(accept, stepped, state.inner),
         )
-        return inputs.updates({path: jnp.where(accept, widen(step), 0) for path, step in steps.items()}), new_state
+        return updates_tree(inputs, {path: jnp.where(accept, step, 0) for path, step in steps.items()}), new_state
 
     return Widening(init, update)
 
@@ -94,20 +85,3 @@ def _shared_norm(inputs: Inputs) -> jax.Array:
     norm = global_norm([lax.stop_gradient(grad) for grad in inputs.grads.values()])
     devices = tuple(varying_axes(norm))
     return lax.pmax(jnp.where(jnp.isnan(norm), jnp.inf, norm), devices) if devices else norm
-
-
-def _run(
-    inner: optax.GradientTransformationExtraArgs, inputs: Inputs, state: optax.OptState, extra: dict[str, Any]
-) -> tuple[dict[str, jax.Array], optax.OptState]:
-    """One step of `inner` on the trainable leaves alone: its updates by path, and its new state."""
-    grads, like, params = dict(widen_for(inner, inputs.grads)), inputs.grad_leaves, None
-    if inputs.param_leaves is not None:
-        weights = widen_for(inner, inputs.param_leaves.arrays)
-        params = inputs.param_leaves.only(weights)
-        if len(grads) < len(weights) and not isinstance(inner, Widening):
-            # Given a None gradient, Optax's optimizers drop that leaf from their state.
-            zeros = {path: jnp.zeros_like(weight) for path, weight in weights.items() if path not in grads}
-            grads, like = grads | zeros, inputs.param_leaves
-    with scope.whole_tree(inputs.subjects):
-        updates, state = inner.update(like.only(grads), state, params, **extra)
-    return {path: step for path, step in Leaves.of(updates).arrays.items() if path in inputs.grads}, state
