@@ -48,7 +48,7 @@ class Call:
         if self in takers and self.rate_name is not None:
             arguments.pop(self.rate_name, None)
             arguments |= {} if rate is None else self._rate_arguments(rate)
-        self._require_arguments(arguments)
+        self._require_arguments(arguments, self.rate_name if self in takers else None)
         with blaming(self.node, self.nodes):
             made = _invoke(self.entry, arguments)
         if not any(_is_of_kind(made, kind) for kind in self.kinds):
@@ -60,9 +60,9 @@ class Call:
         is_implied = self.entry.factory is presets.transformers and "relative_step" not in self.arguments
         return {str(self.rate_name): rate} | ({"relative_step": False} if is_implied else {})
 
-    def _require_arguments(self, arguments: Collection[str]) -> None:
+    def _require_arguments(self, arguments: Collection[str], rate_name: str | None) -> None:
         if missing := [name for name in self.entry.required if name not in arguments]:
-            remedy = "Set learning_rate." if missing == [self.rate_name] else "Write {name: ..., key: value}."
+            remedy = "Set learning_rate." if missing == [rate_name] else "Write {name: ..., key: value}."
             raise self.node.error(f"{self.entry.name} needs {' and '.join(missing)}. {remedy}")
 
 
@@ -123,21 +123,22 @@ class Reader:
         if name not in entry.parameters:
             return node.value
         accepted = _values.accepted_types(entry.parameters[name])
-        if node.value is None and (entry.parameters[name].default is None or type(None) in accepted):
+        is_optional = entry.parameters[name].default is None or type(None) in accepted or name == "weight_decay_mask"
+        if node.value is None and is_optional:
             return None
         if name == "inner" or accepted & {optax.GradientTransformation, optax.GradientTransformationExtraArgs}:
             return self.transformation(node)
-        if node.value is None and name == "weight_decay_mask":
-            return None
         if (special := self._reader_for(entry, name)) is not None:
             return special(node)
         if collections.abc.Callable in accepted and _names_something(node, strictly=bool(accepted & {str, float})):
             return self.schedule(node).make()
         if accepted == {collections.abc.Callable}:
             raise node.mismatch("a schedule")
-        if entry.source in ("optax", "contrib"):
+        if entry.source in ("optax", "contrib") and node.value != entry.parameters[name].default:
             _values.check_optax_range(name, node)
-        return _values.read_typed(node, accepted)
+        value = _values.read_typed(node, accepted)
+        # Any text that a built-in factory takes is a keyword, such as "cosine".
+        return value.lower() if isinstance(value, str) and entry.source != "registered" else value
 
     def _reader_for(self, entry: Entry, name: str) -> Callable[[Node], Any] | None:
         """Arguments that are known by their name. A registered factory may mean something else by it."""

@@ -15,6 +15,7 @@ from optaxext.config._nodes import ConfigError, KeyPath, fold_key, show
 MAX_BYTES = 2**20
 MAX_DEPTH = 64
 MAX_VALUES = 100_000
+MAX_TEXT = 4096
 
 TOO_DEEP = f"The config is nested more than {MAX_DEPTH} levels deep, which is the limit. Flatten it."
 
@@ -64,10 +65,16 @@ def _plain_mapping(mapping: Mapping[Any, Any], path: KeyPath, budget: Budget) ->
     for key, value in mapping.items():
         if not isinstance(key, str | numbers.Integral) or isinstance(key, bool):
             raise ConfigError(f"Keys must be text, got {show(key)}. Pass a string.", path)
+        _check_length(str(key), path)
         if str(key) in copy:
             raise ConfigError("Duplicate key: it is given as a number and as text. Remove one.", (*path, str(key)))
         copy[str(key)] = plain_value(value, (*path, str(key)), budget)
     return copy
+
+
+def _check_length(text: str, path: KeyPath) -> None:
+    if len(text) > MAX_TEXT:
+        raise ConfigError(f"{show(text)} is longer than {MAX_TEXT:,} characters, which is the limit. Split it.", path)
 
 
 def _plain_scalar(value: Any, path: KeyPath) -> Any:
@@ -76,6 +83,7 @@ def _plain_scalar(value: Any, path: KeyPath) -> Any:
     if value is None or isinstance(value, bool):
         return value
     if isinstance(value, str):
+        _check_length(value, path)
         # TOML has no null, and people bring Python's None to the other formats.
         return None if value.lower() in ("none", "null") else str.__str__(value)
     if isinstance(value, int | float):

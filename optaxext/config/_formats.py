@@ -42,10 +42,22 @@ def decode(raw: bytes) -> str:
     encoding = json.detect_encoding(raw)
     for attempt in (encoding, "cp1252") if encoding == "utf-8" else (encoding,):
         try:
-            return re.sub(r"\r\n?", "\n", raw.decode(attempt)).lstrip("\ufeff")
+            return _tidy(raw.decode(attempt))
         except UnicodeDecodeError:
             continue
     raise ConfigError(f"The file is not {encoding} text, or is cut short. Save it as UTF-8.")
+
+
+def _tidy(text: str) -> str:
+    """Undoes what editors, web pages and chats add. Every line keeps its number."""
+    text = re.sub(r"\r\n?", "\n", text).lstrip("\ufeff").replace("\xa0", " ")
+    fenced = re.fullmatch(r"(\s*+)```\w*+ *+(\n.*\n)```\s*+", text, re.DOTALL)
+    return fenced[1] + fenced[2] if fenced else text
+
+
+def _escape_spaces(text: str) -> str:
+    """A no-break space that is meant must survive `_tidy`."""
+    return text.replace("\xa0", "\\u00a0")
 
 
 def _parse_json(text: str) -> tuple[Any, dict[KeyPath, int]]:
@@ -87,7 +99,7 @@ def _json_lines(text: str) -> dict[KeyPath, int]:
 
 
 def _write_json(config: dict[str, Any]) -> str:
-    return json.dumps(config, indent=2, ensure_ascii=False) + "\n"
+    return _escape_spaces(json.dumps(config, indent=2, ensure_ascii=False)) + "\n"
 
 
 def _parse_toml(text: str) -> tuple[Any, dict[KeyPath, int]]:
@@ -131,7 +143,7 @@ def _toml_keys(text: str) -> dict[int, KeyPath]:
 
 def _write_toml(config: dict[str, Any]) -> str:
     # An empty file is refused as a mistake, so an empty config spells out its meaning.
-    return tomli_w.dumps(_spell_nulls(config or {"optimizer": "adafactor"}))
+    return _escape_spaces(tomli_w.dumps(_spell_nulls(config or {"optimizer": "adafactor"})))
 
 
 def _spell_nulls(value: Any) -> Any:

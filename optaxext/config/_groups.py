@@ -34,12 +34,12 @@ class Partition:
 def read_partition(node: Node, settings: Settings, budget: Budget) -> Partition:
     """The partition that the keys of one level describe. Without `groups`, there is one."""
     shared = {key: settings[key] for key in INHERITED if key in settings}
+    nodes = _group_nodes(node, settings)
+    own = {name: group.fields(_GROUP_KEYS, "a group") for name, group in nodes.items()}
+    for key, inherited in shared.items():
+        budget.spend(count_values(inherited.value) * sum(key not in fields for fields in own.values()))
     _check_alone(shared, budget)
-    groups = {}
-    for name, group in _group_nodes(node, settings).items():
-        own = group.fields(_GROUP_KEYS, "a group")
-        budget.spend(sum(count_values(inherited.value) for key, inherited in shared.items() if key not in own))
-        groups[name] = _read_group(group, shared | own, budget)
+    groups = {name: _read_group(group, shared | own[name], budget) for name, group in nodes.items()}
     labels, clip_norm = _given(settings, "labels"), _given(settings, "clip_norm")
     if labels is not None:
         _check_labels(labels, groups)

@@ -105,8 +105,8 @@ def _default_rate(taker: Call) -> Any:
     """The optimizer's own default, spelled out where it can be, so that the group reports and scales it."""
     if taker.entry.factory is adafactor:
         return schedules.relative_step()
-    if taker.entry.factory is optax.scale_by_learning_rate:
-        raise taker.node.error("scale_by_learning_rate needs learning_rate. Set learning_rate.")
+    if taker.entry.factory is optax.scale_by_learning_rate or taker.rate_name in taker.entry.required:
+        raise taker.node.error(f"{taker.entry.name} needs a rate. Set learning_rate.")
     default = getattr(taker.entry.parameters.get(str(taker.rate_name)), "default", None)
     if default is None and taker.entry.source == "optax":
         return 1.0

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 import re
+import unicodedata
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, Literal
@@ -127,7 +128,7 @@ def look_up(node: Node, kinds: tuple[Kind, ...]) -> Entry:
             "A name is one of ours, one of Optax's, or one given to config.register; never an import path."
         )
     if entry.kind not in (*kinds, None):
-        raise node.error(f"{entry.name} is a {entry.kind}, but this key takes the name of some {wanted}.")
+        raise node.error(f"{entry.name} is a {entry.kind}, and no {wanted}. Name one of those here.")
     return entry
 
 
@@ -145,7 +146,7 @@ def _find(name: str) -> Entry | None:
 
 
 def _fold(name: str) -> str:
-    return re.sub(r"[\s_-]", "", name.lower())
+    return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", name).lower())
 
 
 @functools.cache

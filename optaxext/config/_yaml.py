@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from optaxext.config._data import MAX_DEPTH, TOO_DEEP, Budget
-from optaxext.config._nodes import ConfigError, KeyPath, show
+from optaxext.config._nodes import ConfigError, KeyPath, fold_key, show
 
 _INTEGER = re.compile(r"[-+]?[0-9]+(?:_[0-9]+)*$")
 _FLOAT = re.compile(r"[-+]?(?:[0-9]+(?:_[0-9]+)*(?:\.(?:[0-9]+(?:_[0-9]+)*)?)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?$")
@@ -23,6 +23,10 @@ _WORDS = {
 }
 _STANDARD = "tag:yaml.org,2002:"
 _TAGS = {None, "!", *(_STANDARD + name for name in ("str", "int", "float", "bool", "null", "map", "seq"))}
+_NEVER_BLANK = {
+    "optimizer": "a name or frozen",
+    **dict.fromkeys(("fuse", "skip_spikes", "plateau", "kahan_summation", "stochastic_rounding"), "true or false"),
+}
 _QUOTE_GLOBS = 'Put a glob that starts with * in quotes, as in "**/bias".'
 
 
@@ -39,7 +43,8 @@ def parse_yaml(text: str) -> tuple[Any, dict[KeyPath, int]]:
 
 
 def write_yaml(config: dict[str, Any]) -> str:
-    return yaml.dump(config, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    # Reading turns a bare no-break space into a plain one. Here it is always in double quotes, so it can be escaped.
+    return yaml.dump(config, Dumper=_Dumper, sort_keys=False, allow_unicode=True).replace("\xa0", "\\_")
 
 
 class _Dumper(yaml.SafeDumper):
@@ -63,11 +68,10 @@ class _Composer:
     def only_document(self) -> Any:
         data = None
         for event in self._events:
-            if isinstance(event, yaml.NodeEvent):
-                document = self._value(event, ())
-                if data is not None and document is not None:
+            if isinstance(event, yaml.NodeEvent) and not _is_blank(event):
+                if data is not None:
                     raise ConfigError("A second document starts here. Keep one config in a file.", line=_line(event))
-                data = document if data is None else data
+                data = self._value(event, ())
         return data
 
     def _value(self, event: Any, path: KeyPath) -> Any:
@@ -102,7 +106,7 @@ class _Composer:
             if not isinstance(event, yaml.ScalarEvent) or event.tag not in _TAGS:
                 raise ConfigError(f"A key must be plain text. {_QUOTE_GLOBS}", path, _line(event))
             record_key(self.lines, (*path, event.value), _line(event))
-            value = self._value(next(self._events), (*path, event.value))
+            value = self._value(_unless_blank(next(self._events), (*path, event.value)), (*path, event.value))
             if event.value == "<<" and not event.style:
                 self._merge(mapping, value, (*path, "<<"))
             else:
@@ -125,6 +129,21 @@ def record_key(lines: dict[KeyPath, int], path: KeyPath, line: int) -> None:
     lines[path] = line
 
 
+def _is_blank(event: Any) -> bool:
+    return isinstance(event, yaml.ScalarEvent) and not event.value and not event.style
+
+
+def _unless_blank(event: Any, path: KeyPath) -> Any:
+    """A bare `skip_spikes:` looks like "on" and a bare `optimizer:` like "inherit", but null means the opposite."""
+    if _is_blank(event):
+        *_, parent, key = ("", *(fold_key(str(key)) for key in path[-2:]))
+        if key in _NEVER_BLANK and parent != "groups":
+            raise ConfigError(
+                f"The value is missing. Write {_NEVER_BLANK[key]}, or remove the key.", path, _line(event)
+            )
+    return event
+
+
 def _scalar(event: Any) -> Any:
     text = event.value
     if event.tag in ("!", _STANDARD + "str") or (event.style and event.tag is None):
@@ -141,6 +160,8 @@ def _line(event: Any) -> int:
 
 def _syntax_error(error: yaml.MarkedYAMLError, lines: list[str]) -> ConfigError:
     index = min(error.problem_mark.line if error.problem_mark else 0, len(lines) - 1)
+    if "nesting depth" in (error.problem or ""):  # libyaml looks ahead, and may meet its own limit before ours
+        return ConfigError(TOO_DEEP, line=index + 1)
     start = f" from line {error.context_mark.line + 1}" if error.context_mark else ""
     context = f" ({error.context}{start})" if error.context else ""
     remedy = "Check the indentation, brackets and quotes."
