@@ -1,7 +1,6 @@
 """The loss, one training step and sampling, as functions of a model's structure and its parameters."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -20,7 +19,7 @@ def loss(graph: nnx.GraphDef, params: nnx.State, batch: np.ndarray | jax.Array) 
     return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
 
 
-def make_train_step(graph: nnx.GraphDef, tx: optax.GradientTransformation) -> Callable[..., Any]:
+def make_train_step(graph: nnx.GraphDef, tx: optax.GradientTransformation) -> jax.stages.Wrapped:
     """A jitted `(params, state, batch, **extra) -> (params, state, loss)`.
 
     It donates `params` and `state`, and passes `extra` on to `tx.update`.
