@@ -1,0 +1,191 @@
+"""Choosing a batch size on the host: once from compiled memory figures, or step by step from measured use."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from optaxext._base.checks import check_count, check_positive, check_range, is_traced
+
+_SHRINK_ABOVE, _GROW_BELOW = 1.1, 0.8
+_LARGEST_OVER_BASE = 4
+_MOST_GROWTH = 16  # between two probes, since `make_args` may allocate what it is asked for
+_FLAT_UNITS = 4096  # a step that needs no more memory for this many batches does not depend on the batch
+
+
+class BatchSizer:
+    """Moves a batch size by a tenth at a time, until memory and bandwidth use lie near their thresholds.
+
+    Pressure is the larger of use / threshold. Above 1.1 the size falls and under 0.8 it grows, always by at least
+    `multiple_of`. It stays between `multiple_of` and 4 times `base`.
+
+    ```python
+    import optaxext as ox
+
+    sizer = ox.BatchSizer(100, memory_threshold=8 * 2**30)
+    assert sizer.adjust(memory=10 * 2**30) == 90
+    ```
+
+    Args:
+        base: The first size.
+        memory_threshold: The use to aim at, in the unit that `adjust` gets. Use may settle up to a tenth above it.
+        bandwidth_threshold: The same for bandwidth. None ignores bandwidth.
+        multiple_of: Every size is a multiple of this, so a step compiles at most 4 base / multiple_of times.
+    """
+
+    def __init__(
+        self, base: int, *, memory_threshold: float, bandwidth_threshold: float | None = None, multiple_of: int = 1
+    ) -> None:
+        _require_concrete(
+            base=base,
+            memory_threshold=memory_threshold,
+            bandwidth_threshold=bandwidth_threshold,
+            multiple_of=multiple_of,
+        )
+        check_count("base", base, 1, hint="Pass the first batch size.")
+        check_count("multiple_of", multiple_of, 1)
+        check_positive("memory_threshold", memory_threshold, hint="Pass the use to aim at, in bytes, say.")
+        if bandwidth_threshold is not None:
+            check_positive("bandwidth_threshold", bandwidth_threshold, hint="Pass None to ignore bandwidth.")
+        self._base, self._multiple = int(base), int(multiple_of)
+        if self._base % self._multiple:
+            nearest = self._multiple * max(1, round(self._base / self._multiple))
+            raise ValueError(f"base must be a multiple of multiple_of={multiple_of}, got {base}. Pass {nearest}, say.")
+        self._memory_threshold = float(memory_threshold)
+        self._bandwidth_threshold = None if bandwidth_threshold is None else float(bandwidth_threshold)
+        self._size, self._pressure = self._base, 0.0
+
+    @property
+    def size(self) -> int:
+        """The batch size to use now."""
+        return self._size
+
+    def adjust(self, memory: float, bandwidth: float = 0.0) -> int:
+        """The next batch size, given the use that was measured at the present one."""
+        _require_concrete(memory=memory, bandwidth=bandwidth)
+        if memory is None:
+            raise ValueError(
+                "memory must be a number, got None. A CPU has no memory_stats(): "
+                "use the figures of jax.jit(step).lower(...).compile().memory_analysis()."
+            )
+        check_range("memory", memory, 0, ends="[]", hint="Pass the use at the present batch size.")
+        check_range("bandwidth", bandwidth, 0, ends="[]", hint="Pass the use at the present batch size.")
+        by_bandwidth = 0.0 if self._bandwidth_threshold is None else float(bandwidth) / self._bandwidth_threshold
+        self._pressure = max(float(memory) / self._memory_threshold, by_bandwidth)
+        tenth = self._multiple * max(1, (self._size // self._multiple + 5) // 10)
+        if self._pressure > _SHRINK_ABOVE:
+            self._size = max(self._size - tenth, self._multiple)
+        elif self._pressure < _GROW_BELOW:
+            self._size = min(self._size + tenth, _LARGEST_OVER_BASE * self._base)
+        return self._size
+
+    def utilization(self) -> dict[str, float | None]:
+        """The current and base size, the two thresholds, and the pressure at the latest `adjust` (0 before any)."""
+        return {
+            "current_size": self._size,
+            "base_size": self._base,
+            "memory_threshold": self._memory_threshold,
+            "bandwidth_threshold": self._bandwidth_threshold,
+            "pressure": self._pressure,
+        }
+
+    def __repr__(self) -> str:
+        return f"BatchSizer({', '.join(f'{name}={value}' for name, value in self.utilization().items())})"
+
+
+def largest_batch(
+    step: Callable[..., Any], make_args: Callable[[int], Any], memory_limit: float, *, multiple_of: int = 1
+) -> int:
+    """The largest batch size at which `step` needs at most `memory_limit` bytes a device. It compiles, and never runs.
+
+    The need is that of arguments, results and temporaries, with donated buffers counted once.
+
+    ```python
+    import jax, jax.numpy as jnp, optaxext as ox
+
+    size = ox.largest_batch(jnp.tanh, lambda n: (jax.ShapeDtypeStruct((n, 256), jnp.float32),), 2**20)
+    assert size == 512
+    ```
+
+    Args:
+        step: A function. Jit it yourself to give it donation, shardings or static arguments.
+        make_args: Gives the arguments of `step` for a batch size. `jax.ShapeDtypeStruct`s allocate nothing.
+        memory_limit: In bytes.
+        multiple_of: Only multiples of this are tried, as a batch that is split across devices needs.
+    """
+    for name, function in (("step", step), ("make_args", make_args)):
+        if not callable(function):
+            raise ValueError(f"{name} must be a function, got {function!r:.80}. Pass step, and lambda n: (its args).")
+    _require_concrete(memory_limit=memory_limit, multiple_of=multiple_of)
+    check_positive("memory_limit", memory_limit, hint="Pass a number of bytes.")
+    check_count("multiple_of", multiple_of, 1)
+    jitted, multiple = step if hasattr(step, "lower") else jax.jit(step), int(multiple_of)
+
+    def need(units: int) -> float:
+        args = make_args(units * multiple)
+        return _compiled_bytes(jitted, args if isinstance(args, tuple | list) else (args,))
+
+    least = need(1)
+    if least > memory_limit:
+        needed = f"{least:,.0f} bytes" if math.isfinite(least) else "more than the device has"
+        raise ValueError(
+            f"Even a batch of {multiple} needs {needed}, and memory_limit is {float(memory_limit):,.0f}. "
+            "Raise the limit, donate the parameters and the state, or shard them."
+        )
+    return multiple * _last_that_fits(need, least, float(memory_limit))
+
+
+def _last_that_fits(need: Callable[[int], float], least: float, limit: float) -> int:
+    """Memory is nearly linear in the batch, so a line through two probes finds the answer in a few compiles."""
+    needs, low, high = {1: least}, 1, math.inf
+    while high - low > 1:
+        if low >= _FLAT_UNITS and needs[low] == least:
+            raise ValueError(
+                f"step needs {least:,.0f} bytes whatever the batch size is. "
+                "Check that make_args(n) returns a batch of n, and that the results of step depend on it."
+            )
+        guess = _crossing(needs, limit)
+        if math.isinf(high):
+            # Where the line keeps falling short, doubling bounds the number of compiles.
+            floor = low + 1 if len(needs) < 8 else 2 * low
+            probe = int(min(max(guess, floor), low * _MOST_GROWTH))
+        elif low <= guess < high + 1 and len(needs) % 4:
+            probe = int(min(max(guess, low + 1), high - 1))
+        else:
+            probe = int(low + high) // 2
+        needs[probe] = need(probe)
+        low, high = (probe, high) if needs[probe] <= limit else (low, probe)
+    return low
+
+
+def _crossing(needs: dict[int, float], limit: float) -> float:
+    """Where the line through the latest two probes meets the limit, or infinity if there is no such line."""
+    if len(needs) < 2:
+        return math.inf
+    (before, need_before), (last, need_last) = list(needs.items())[-2:]
+    slope = (need_last - need_before) / (last - before)
+    return last + (limit - need_last) / slope if 0 < slope < math.inf else math.inf
+
+
+def _compiled_bytes(jitted: Any, args: Any) -> float:
+    try:
+        compiled = jitted.lower(*args).compile()
+    except jax.errors.JaxRuntimeError as error:
+        # An accelerator's compiler refuses a program that its device cannot hold.
+        if "RESOURCE_EXHAUSTED" in str(error):
+            return math.inf
+        raise
+    # Equinox wraps JAX's compiled function.
+    use = getattr(compiled, "compiled", compiled).memory_analysis()
+    if use is None:
+        raise ValueError("This back end gives no memory figures. Measure the use, and pass it to a BatchSizer.")
+    return use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes - use.alias_size_in_bytes
+
+
+def _require_concrete(**values: Any) -> None:
+    for name, value in values.items():
+        if is_traced(value):
+            raise ValueError(
+                f"{name} is traced, but a batch size is a shape, chosen on the host. Call this outside jit."
+            )
