@@ -35,7 +35,7 @@ def examples():
                 yield pytest.param(code, id=f"{file.stem}.{getattr(node, 'name', 'module')}")
 
 
-@pytest.mark.parametrize("code", examples())
+@pytest.mark.parametrize("code", list(examples()))
 def test_examples_run(code, tmp_path, monkeypatch):
     module = types.ModuleType("example")
     monkeypatch.setitem(sys.modules, module.__name__, module)

@@ -44,7 +44,7 @@ def overwrite_if(flag: Any, change: Callable[[Tree], Tree], tree: Tree) -> Tree:
 
 
 def choose(flag: Any, new: Tree, old: Tree) -> Tree:
-    """`new` if `flag`, else `old`, with the dtypes of `old`. For small trees: both are computed."""
+    """`new` if `flag`, else `old`, with the dtypes of `old`. Both are computed."""
     return cast_like(old, jax.tree.map(lambda a, b: jnp.where(flag, a, b), cast_like(old, new), old))
 
 

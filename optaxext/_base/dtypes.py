@@ -53,5 +53,6 @@ def _cast_leaf_like(old: Any, new: Any) -> Any:
     if (before.dtype, before.weak_type) == (after.dtype, after.weak_type):
         return new
     if before.weak_type:
-        return jax.lax.convert_element_type(new, type(np.zeros((), before.dtype).item()))
+        # No cast gives a weak type, but writing into a weak array keeps it.
+        return jnp.asarray(old).at[...].set(jnp.asarray(new, before.dtype))
     return jnp.asarray(new, before.dtype)

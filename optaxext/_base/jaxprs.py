@@ -55,7 +55,7 @@ def _setting_key(value: Any, known: dict[Hashable, int]) -> Hashable:
         hash(value)
     except TypeError:
         return "object", id(value)
-    return type(value), value
+    return type(value).__name__, value
 
 
 def _jaxpr_key(closed: Any, known: dict[Hashable, int]) -> Hashable:

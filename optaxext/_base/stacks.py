@@ -1,6 +1,6 @@
 """Leaves kept as rows of larger arrays, and sliced out only when something needs one alone."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
+
+from optaxext._base.checks import is_traced
 
 
 class Row(NamedTuple):
@@ -26,6 +28,17 @@ def take(leaf: Any) -> Any:
     if isinstance(leaf.stack, np.ndarray):
         return leaf.stack[leaf.position]
     return lax.index_in_dim(leaf.stack, leaf.position, keepdims=False)
+
+
+def take_all(leaves: Mapping[str, Any]) -> dict[str, Any]:
+    """`take` for many leaves at once, in a form that is quick to compile."""
+    rows = {path: leaf for path, leaf in leaves.items() if isinstance(leaf, Row) and is_traced(leaf.stack)}
+    positions = _hidden_range(max(len(row.stack) for row in rows.values())) if rows else []
+    taken = {
+        path: lax.dynamic_index_in_dim(row.stack, positions[row.position], keepdims=False, allow_negative_indices=False)
+        for path, row in rows.items()
+    }
+    return {path: taken[path] if path in taken else take(leaf) for path, leaf in leaves.items()}
 
 
 def stack(leaves: Sequence[Any]) -> Any:
@@ -60,6 +73,18 @@ def explicit_spec(leaf: Any) -> tuple[Any, ...]:
     """How `leaf` is split along Explicit mesh axes, or () if it is not. Auto axes never show."""
     spec = tuple(jax.typeof(leaf).sharding.spec)
     return spec if any(spec) else ()
+
+
+def _hidden_range(size: int) -> list[jax.Array]:
+    """0, 1, 2 and so on. XLA:CPU compiles a kernel for each offset that it knows, but one for all that it does not."""
+
+    def known() -> list[jax.Array]:
+        return [jnp.asarray(position, jnp.int32) for position in range(size)]
+
+    def hidden() -> list[jax.Array]:
+        return lax.cond(lax.optimization_barrier(True), known, lambda: known()[::-1])
+
+    return lax.platform_dependent(cpu=hidden, default=known)
 
 
 def _replicated(array: jax.Array) -> jax.Array:

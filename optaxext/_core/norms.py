@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optaxext._base.dtypes import as_float, statistics_dtype
+from optaxext._base.control import branch
+from optaxext._base.dtypes import as_float, statistics_dtype, widen
 from optaxext._core import safe
 from optaxext._core.reads import abs_square, mean_over, mean_square, read_apart, scale
 
@@ -33,7 +34,7 @@ def global_norm(arrays: Sequence[jax.Array]) -> jax.Array:
         root = safe.sqrt(_total([(as_float(n) * (shrink / f)) ** 2 for n, f in zip(norms, factors, strict=True)]))
         return jnp.where(jnp.isfinite(root), jnp.minimum(root / shrink, jnp.finfo(root.dtype).max), root)
 
-    return lax.cond(jnp.isfinite(plain), lambda: safe.sqrt(plain), rescaled)
+    return branch(jnp.isfinite(plain), lambda: safe.sqrt(plain), rescaled)
 
 
 def limit_norm(x: jax.Array, norm: jax.Array, limit: jax.Array) -> jax.Array:
@@ -54,8 +55,12 @@ def _total(scalars: Sequence[jax.Array]) -> jax.Array:
 
 
 def _shrunk(x: jax.Array) -> jax.Array:
+    factor = jnp.asarray(_shrink_factor(x), statistics_dtype(x))
+    if x.size == 1:
+        # For one number XLA would rewrite (x c)^2 as x^2 c^2, which is infinity times zero.
+        return lax.optimization_barrier(scale(widen(x), factor))
     # The factor is read apart too: XLA:CPU stores a broadcast constant that two leaves of one shape share.
-    return scale(*read_apart(_SHRUNK_READER, x, jnp.asarray(_shrink_factor(x), statistics_dtype(x))))
+    return scale(*read_apart(_SHRUNK_READER, x, factor))
 
 
 def _shrink_factor(x: jax.Array) -> float:

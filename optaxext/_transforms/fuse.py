@@ -26,7 +26,7 @@ from optaxext._base.leaf_programs import (
     split_by_leaf,
 )
 from optaxext._base.paths import Leaves
-from optaxext._base.stacks import Row, abstract, explicit_spec, stack, take
+from optaxext._base.stacks import Row, abstract, explicit_spec, stack, take, take_all
 from optaxext._base.transformation import Inputs, Widening, as_transformation, read_inputs
 from optaxext._base.wrapping import dense_gradients, updates_tree
 from optaxext._transforms.fused_state import FuseState, fold, read_leaves, write_leaves
@@ -90,8 +90,7 @@ def fuse(
         with scope.whole_tree(layout.bare):
             step = _flat_step(wrapped, layout, _state_builder(wrapped, layout, treedef, nodes), extra)
             steps, new = _run_fused(step, (dense_gradients(inputs), inputs.params, stored), inputs, limits)
-        steps = {path: take(update) for path, update in steps.items()}
-        return updates_tree(inputs, steps), cast_like(state, write_leaves(state, new))
+        return updates_tree(inputs, take_all(steps)), cast_like(state, write_leaves(state, new))
 
     return (Widening if isinstance(inner, Widening) else optax.GradientTransformationExtraArgs)(init, update)
 
