@@ -1,0 +1,80 @@
+"""Whether `presets.transformers` follows Transformers' Adafactor: from the start, and from the middle of its run."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+import optaxext as ox
+from benchmarks import study
+from benchmarks.finetune import gpt2, task
+from benchmarks.finetune.reference import Reference
+from optaxext.demo import training
+
+TOLERANCE = 1e-3
+# The same move without the optimizer's state. It shows what a failure would look like.
+CONTROL = "moved, weights only"
+
+Weights = Mapping[str, np.ndarray]
+
+
+def measure(steps: int) -> dict[str, Any]:
+    batches, held_out = task.load_batches(steps)
+    move = steps // 2
+
+    theirs = Reference()
+    start, initial_loss = theirs.snapshot(), theirs.evaluate(held_out)
+    expected = theirs.train(batches[:move])
+    middle = theirs.snapshot()
+    expected += theirs.train(batches[move:])
+    end = theirs.snapshot()
+
+    tx = ox.presets.transformers(**task.RECIPE)
+    graph, params = task.load_pretrained()
+    train_step, paths = training.make_train_step(graph, tx), gpt2.paths_by_name(params)
+
+    def follow(params: Any, state: Any, first: int, origin: Weights) -> dict[str, Any]:
+        losses = []
+        for batch in batches[first:]:
+            params, state, loss = train_step(params, state, batch)
+            losses.append(float(loss))
+        weights = dict(zip(paths, map(np.asarray, jax.tree.leaves(params)), strict=True))
+        return {
+            "first_step": first,
+            "losses": losses,
+            "largest_difference": float(np.max(np.abs(np.subtract(losses, expected[first:])))),
+            "held_out_loss": float(training.loss(graph, params, held_out)),
+            "weight_error": _distance(weights, end.weights) / _distance(origin, end.weights),
+        }
+
+    runs = {"from the start": follow(params, tx.init(params), 0, start.weights)}
+    _, params = gpt2.load(task.load_config(), middle.weights.__getitem__)
+    state = ox.interop.from_torch(middle.optimizer, [paths[name] for name in middle.weights], tx.init(params))
+    runs["moved with from_torch"] = follow(params, state, move, middle.weights)
+    _, params = gpt2.load(task.load_config(), middle.weights.__getitem__)
+    runs[CONTROL] = follow(params, tx.init(params), move, middle.weights)
+
+    reference = {"losses": expected, "initial_held_out_loss": initial_loss, "held_out_loss": theirs.evaluate(held_out)}
+    return {"task": task.describe(), "tolerance": TOLERANCE, "pytorch": reference, "jax": runs}
+
+
+def agrees(results: dict[str, Any]) -> bool:
+    return all(run["largest_difference"] <= TOLERANCE for name, run in results["jax"].items() if name != CONTROL)
+
+
+def print_results(results: dict[str, Any]) -> None:
+    theirs = results["pytorch"]
+    last = len(theirs["losses"]) - 1
+    rows = [["PyTorch", f"0 to {last}", "", f"{theirs['held_out_loss']:.5f}", ""]]
+    for name, run in results["jax"].items():
+        figures = [f"{run['largest_difference']:.1e}", f"{run['held_out_loss']:.5f}", f"{run['weight_error']:.1e}"]
+        rows.append([f"JAX, {name}", f"{run['first_step']} to {last}", *figures])
+    study.print_table(["Run", "Steps", "Largest loss difference", "Held-out loss", "Weight error"], rows)
+    print(f"The held-out loss began at {theirs['initial_held_out_loss']:.5f}.")
+    print(f"The losses {'agree' if agrees(results) else 'DO NOT agree'} within {TOLERANCE}.")
+
+
+def _distance(first: Weights, second: Weights) -> float:
+    return math.sqrt(sum(np.sum(np.square(first[name] - second[name]), dtype=np.float64) for name in second))
