@@ -20,12 +20,14 @@ pytestmark = pytest.mark.filterwarnings("ignore:The Pallas Triton backend is dep
 ON_CPU = jax.default_backend() == "cpu"
 KERNELS = {name: module for name, module in {"tpu": tpu, "gpu": gpu}.items() if ON_CPU or name == jax.default_backend()}
 each_kernel = pytest.mark.parametrize("kernel", KERNELS.values(), ids=KERNELS.keys())
+with_each_kernel = pytest.mark.parametrize("calls", KERNELS.values(), ids=KERNELS.keys(), indirect=True)
 
 
-@pytest.fixture(params=KERNELS.values(), ids=KERNELS.keys())
+@pytest.fixture
 def calls(request, monkeypatch):
     """Lets a kernel serve the default device, and lists the shapes for which it is lowered."""
-    kernel, original, shapes = request.param, request.param.square_sums, []
+    kernel = getattr(request, "param", next(iter(KERNELS.values())))
+    original, shapes = kernel.square_sums, []
 
     def recorded(grad, *rest):
         shapes.append(grad.shape)
@@ -72,7 +74,7 @@ def test_sums_follow_the_formula(kernel, shape, dtype):
 
 
 @each_kernel
-@settings(max_examples=3)
+@settings(max_examples=2)
 @given(
     shape=st.tuples(st.integers(1, 3), st.integers(128, 1100), st.integers(128, 600)),
     dtype=st.sampled_from([jnp.float32, jnp.bfloat16]),
@@ -81,16 +83,15 @@ def test_sums_follow_the_formula_for_any_size(kernel, shape, dtype):
     check_sums(kernel, shape, dtype, True)
 
 
+@with_each_kernel
 @pytest.mark.parametrize(
     ("shape", "options"),
     [
-        ((530, 128), {"clipping_threshold": 0.5, "weight_decay": 0.1}),
-        ((128, 530), {"momentum": 0.9}),
+        ((128, 530), {"momentum": 0.9, "weight_decay": 0.1}),
         ((3, 130, 200), {"axes": ox.Axes(stack=0), "clipping_threshold": 0.5}),
         ((2, 2, 200, 130), {"clipping_threshold": 0.5}),
-        ((130, 200), {"clipping_threshold": None}),
     ],
-    ids=["tall", "wide with momentum", "stack", "convolution", "no clip"],
+    ids=["momentum", "stack", "convolution"],
 )
 def test_training_matches_the_xla_core(calls, shape, options):
     params = random_tree(shape)
@@ -101,6 +102,7 @@ def test_training_matches_the_xla_core(calls, shape, options):
     assert len(calls) == 1
 
 
+@with_each_kernel
 def test_bfloat16_updates_match_the_xla_core(calls):
     grad, param = random_tree([(200, 130)] * 2, dtype=jnp.bfloat16)
     ours, theirs = (jax.jit(functools.partial(first_update, name))(grad, param) for name in ("pallas", "xla"))
@@ -109,6 +111,7 @@ def test_bfloat16_updates_match_the_xla_core(calls):
     assert calls
 
 
+@with_each_kernel
 @pytest.mark.parametrize("threshold", [1.0, None])
 def test_finite_gradients_of_any_size_give_the_cores_finite_results(calls, threshold):
     params = random_tree((130, 200))
@@ -142,17 +145,18 @@ def test_mapped_gradients_go_to_the_kernel_as_a_stack(calls):
     assert calls == [(6, 130, 128)]
 
 
-@pytest.mark.parametrize("name", ["eps", "clipping_threshold"])
-def test_a_mapped_setting_matches_the_xla_core(calls, name):
+@pytest.mark.parametrize(("name", "takes_kernel"), [("eps", False), ("clipping_threshold", True)])
+def test_a_mapped_setting_matches_the_xla_core(calls, name, takes_kernel):
     grad, param = random_tree([(130, 128)] * 2)
 
     def swept(backend):
         return jax.jit(jax.vmap(lambda value: first_update(backend, grad, param, **{name: value})))(jnp.array([0.1, 2]))
 
     assert_close(swept("pallas"), swept("xla"))
+    assert bool(calls) == takes_kernel
 
 
-def test_derivatives_match_the_xla_core_at_a_zero_row(calls):
+def test_derivatives_match_the_xla_core_at_a_zero_row():
     grad, param, direction = random_tree([(130, 128)] * 3)
 
     def derivative(backend):

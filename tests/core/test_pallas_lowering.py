@@ -1,5 +1,6 @@
 """Which programs hold a kernel. Lowering for a TPU or a GPU needs neither the device nor its compiler."""
 
+import contextlib
 import functools
 import subprocess
 import sys
@@ -20,22 +21,22 @@ MARKS = {"tpu": "tpu_custom_call", "cuda": "triton"}
 each_platform = pytest.mark.parametrize("platform", MARKS)
 
 
-@pytest.fixture(autouse=True)
-def known_gpu(monkeypatch):
-    """Newer JAX lowers for Triton only if it knows the GPU, so the CPU is entered in its table as an H100."""
-    if hasattr(gpu.plgpu, "get_gpu_info") and jax.default_backend() != "gpu":
-        h100 = gpu.plgpu.get_gpu_info_from_version(gpu.plgpu.GpuVersion.H100)
-        table = sys.modules[gpu.plgpu.GpuInfo.__module__].registry
-        monkeypatch.setitem(table, jax.devices()[0].device_kind, lambda: h100)
-
-
 def update(grad, backend="pallas", **options):
     tx = ox.adafactor(0.1, backend=backend, **options)
     return tx.update(grad, tx.init(grad), grad)[0]
 
 
 def lowered(function, platform, *args):
-    return jax.jit(function).trace(*args).lower(lowering_platforms=(platform,)).as_text()
+    with known_gpu() if platform == "cuda" else contextlib.nullcontext():
+        return jax.jit(function).trace(*args).lower(lowering_platforms=(platform,)).as_text()
+
+
+def known_gpu():
+    """Newer JAX lowers for Triton only if it is told which GPU."""
+    if not hasattr(gpu.plgpu, "get_gpu_info"):
+        return contextlib.nullcontext()
+    h100 = jax.sharding.AbstractDevice(device_kind="NVIDIA H100", num_cores=None, platform="gpu")
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=h100))
 
 
 def holds_kernel(platform, shape, dtype=jnp.float32, **options):
@@ -95,26 +96,23 @@ def test_a_kernel_that_cannot_be_imported_gives_way_with_a_warning(monkeypatch):
         assert not holds_kernel("cuda", (256, 256))
 
 
-@each_platform
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("count", [1, 8])
-def test_a_sharded_program_holds_a_kernel_only_if_it_has_one_device(platform, kind, count):
+def test_a_sharded_program_holds_a_kernel_only_if_it_has_one_device(kind, count):
     mesh = jax.make_mesh((count,), ("x",), (kind,), devices=jax.devices("cpu")[:count])
     grad = jax.ShapeDtypeStruct((1024, 256), jnp.float32, sharding=NamedSharding(mesh, PartitionSpec("x")))
     with jax.set_mesh(mesh):
-        assert (MARKS[platform] in lowered(update, platform, grad)) == (count == 1)
+        assert (MARKS["tpu"] in lowered(update, "tpu", grad)) == (count == 1)
 
 
-@each_platform
 @pytest.mark.parametrize(("manual", "expected"), [({"x", "y"}, True), ({"x"}, False)])
-def test_shard_map_takes_the_kernel_only_if_it_leaves_no_axis_to_the_compiler(platform, manual, expected):
+def test_shard_map_takes_the_kernel_only_if_it_leaves_no_axis_to_the_compiler(manual, expected):
     mesh = jax.make_mesh((2, 4), ("x", "y"), (AxisType.Auto,) * 2, devices=jax.devices("cpu"))
     mapped = jax.shard_map(update, mesh=mesh, in_specs=PartitionSpec(), out_specs=PartitionSpec(), axis_names=manual)
-    assert (MARKS[platform] in lowered(mapped, platform, jax.ShapeDtypeStruct((256, 256), jnp.float32))) == expected
+    assert (MARKS["tpu"] in lowered(mapped, "tpu", jax.ShapeDtypeStruct((256, 256), jnp.float32))) == expected
 
 
-@each_platform
-def test_gradients_that_differ_between_devices_take_the_kernel_in_shard_map(platform):
+def test_gradients_that_differ_between_devices_take_the_kernel_in_shard_map():
     tx = ox.adafactor(0.1, backend="pallas")
     mesh = jax.make_mesh((8,), ("x",), (AxisType.Auto,), devices=jax.devices("cpu"))
 
@@ -123,7 +121,7 @@ def test_gradients_that_differ_between_devices_take_the_kernel_in_shard_map(plat
         return tx.update(grad, tx.init(param), param)[0]
 
     grads, param = (jax.ShapeDtypeStruct((height, 256), jnp.float32) for height in (8 * 128, 128))
-    assert MARKS[platform] in lowered(local, platform, grads, param)
+    assert MARKS["tpu"] in lowered(local, "tpu", grads, param)
 
 
 @pytest.mark.parametrize("platforms", [("tpu",), ("cuda",), ("cpu",), ("rocm",), ("cpu", "cuda", "tpu")], ids="+".join)

@@ -42,6 +42,9 @@ def square_sums(
     numbers = jnp.stack([mix, eps])
 
     matrix = pl.BlockSpec((None, block_height, width), lambda layer, block: (layer, block, 0))
+    if count == 1:
+        # XLA fuses nothing into the kernel across a reshape, so a lone matrix gets its two axes back.
+        grad, matrix = grad[0], pl.BlockSpec((block_height, width), lambda _, block: (block, 0))
     by_row = pl.BlockSpec((None, None, 1, block_height), lambda layer, block: (layer, block, 0, 0))
     by_col = pl.BlockSpec((None, 1, width), lambda layer, _: (layer, 0, 0))
     col_sums = sums_type(count, 1, width)
@@ -52,7 +55,11 @@ def square_sums(
         grid=(count, blocks),
         in_specs=(pl.BlockSpec(memory_space=pltpu.SMEM), matrix, by_row),
         out_specs=(by_row, by_col, by_col),
-        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "arbitrary")),
+        compiler_params=pltpu.CompilerParams(
+            dimension_semantics=("parallel", "arbitrary"),
+            # Otherwise a gradient that an earlier stage scales or casts is written out for the kernel to read.
+            allow_input_fusion=(False, True, False),
+        ),
         cost_estimate=pl.CostEstimate(
             flops=FLOPS_PER_ENTRY * count * blocks * block_height * width,
             transcendentals=count * blocks * block_height,
