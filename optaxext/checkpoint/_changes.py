@@ -56,14 +56,14 @@ def outdated(saved: Saved, leaves: Mapping[Key, Any]) -> set[Key]:
     for parts, source in ((old, saved), (new, leaves)):
         for key, value in source.items():
             if part := _part(key):
-                parts[key.owner, part][key] = np.shape(value) if not hasattr(value, "shape") else tuple(value.shape)
+                parts[key.owner, part][key] = tuple(getattr(value, "shape", ()))
     keys: set[Key] = set()
     for owner, part in {*old, *new}:
         before, after = old[owner, part], new[owner, part]
-        if part == "buffer" and bool(before) != bool(after):
+        if part == "buffer" and before and not after:
             # A window of 1 has no buffer, so it cannot go on with one that is half full.
-            keys |= {*before, *after, *(key for key in leaves if key.owner == owner and key.field == "window")}
-        elif part != "buffer" and before != after:
+            keys |= {*before, *(key for key in leaves if key.owner == owner and key.field == "window")}
+        elif before != after and not (part == "buffer" and before):
             keys |= {*before, *after}
     return keys
 
@@ -91,14 +91,17 @@ def settings(saved: Saved, leaves: Mapping[Key, Any]) -> tuple[set[Key], list[st
     # Settings that are all zero come from `zeros_like`, not from an optimizer.
     real = {key.owner for key, value in values.items() if value.any()}
     keys = {key for key in values if key.owner in real}
-    notes = [
-        f"{key} is now {values[key]:g}, and was {saved[key].inline_value():g} when saved. If your code sets it "
-        "during the run, set it again, or restore into an abstract like."
-        for key in sorted(keys & saved.keys())
-        if key.state in _INJECTED and saved[key].text and not values[key].ndim
-        if saved[key].inline_value().astype(values[key].dtype) != values[key]
+    injected = [key for key in sorted(keys & saved.keys()) if key.state in _INJECTED]
+    scalars = [key for key in injected if saved[key].text and not values[key].ndim]
+    shown = {
+        key: [f"{np.asarray(own).item():g}" for own in (values[key], saved[key].inline_value())] for key in scalars
+    }
+    return keys, [
+        f"{key} is now {new}, and was {old} when saved. If your code sets it during the run, set it again, or restore "
+        "into an abstract like."
+        for key, (new, old) in shown.items()
+        if new != old
     ]
-    return keys, notes
 
 
 def stand_in(key: Key, leaf: Any, saved: Saved) -> Entry | None:

@@ -173,6 +173,8 @@ def _checked_directory(directory: Any) -> Path:
     if not (isinstance(text, str) and text) or "://" in text:
         raise ValueError(f"directory must be a path on a file system, got {directory!r}. Mount a bucket to use it.")
     path = Path(text).expanduser().resolve()
+    if "\\" in path.as_posix():
+        raise ValueError(f"directory cannot be {path}, since Orbax reads a backslash as a slash. Pass another name.")
     existing = next(folder for folder in (path, *path.parents) if folder.exists())
     if not existing.is_dir():
         raise _NotAFolderError(f"directory cannot be {path}, since {existing} is a file. Pass a folder.")

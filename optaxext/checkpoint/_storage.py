@@ -9,7 +9,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 from jax.sharding import Sharding
 
-from optaxext.checkpoint._hosts import TIMEOUT_SECONDS
+from optaxext.checkpoint._hosts import TIMEOUT_SECONDS, is_primary
 
 # Orbax logs this whenever arrays are given folders of their own, although nothing is wrong.
 logging.getLogger("absl").addFilter(lambda record: "Skipping merge of OCDBT checkpoints" not in str(record.msg))
@@ -20,12 +20,20 @@ def start_writing(store: Path, arrays: Mapping[str, Any], *, compress: bool, sep
 
     A `separable` store keeps each array in a folder of its own, which can be deleted without the others.
     """
+    # Orbax looks for the parts of its one database with a glob, and silently finds none if the path has brackets.
+    separable = separable or "[" in str(store)
     handler = ocp.PyTreeCheckpointHandler(use_ocdbt=not separable, use_compression=compress)
     # Were the folder made in the background, a failure to make it would leave the writers waiting.
     options = ocp.AsyncOptions(timeout_secs=TIMEOUT_SECONDS, create_directories_asynchronously=False)
     checkpointer = ocp.AsyncCheckpointer(handler, async_options=options)
     checkpointer.save(store, args=ocp.args.PyTreeSave(dict(arrays)))
-    return checkpointer.close
+
+    def wait() -> None:
+        checkpointer.close()
+        if not separable and is_primary() and not (store / "manifest.ocdbt").is_file():
+            raise OSError(f"Orbax left {store} without its index")
+
+    return wait
 
 
 def read(store: Path, shardings: Mapping[str, Sharding | None]) -> dict[str, Any]:

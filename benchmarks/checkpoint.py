@@ -1,0 +1,106 @@
+"""Saves and restores T5-small and its Adafactor state beside plain Orbax: python -m benchmarks.checkpoint
+
+Both sides have their default settings, and take turns. A save is timed until it is on the disk.
+"""
+
+import argparse
+import json
+import os
+import platform
+import shutil
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+
+import optaxext as ox
+from benchmarks.workloads import t5_small
+from optaxext.checkpoint import Checkpointer
+
+TARGET = 1.3
+
+
+def save_ours(folder: Path, tree: Any) -> None:
+    with Checkpointer(folder) as checkpointer:
+        checkpointer.save(0, tree)
+
+
+def restore_ours(folder: Path, like: Any) -> Any:
+    return Checkpointer(folder).restore(like)
+
+
+def save_orbax(folder: Path, tree: Any) -> None:
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(folder, tree)
+
+
+def restore_orbax(folder: Path, like: Any) -> Any:
+    with ocp.StandardCheckpointer() as checkpointer:
+        return checkpointer.restore(folder, like)
+
+
+SIDES = {"optaxext": (save_ours, restore_ours), "orbax": (save_orbax, restore_orbax)}
+
+
+def trained_t5() -> dict[str, Any]:
+    rng = np.random.default_rng(0)
+    params = {path: rng.standard_normal(leaf.shape, np.float32) for path, leaf in t5_small().items()}
+    state = jax.eval_shape(ox.adafactor().init, params)
+    state = jax.tree.map(lambda leaf: np.asarray(1 + rng.random(leaf.shape), leaf.dtype), state)
+    return jax.device_put({"params": params, "opt_state": state})
+
+
+def timed(function: Callable[..., Any], *arguments: Any) -> tuple[Any, dict[str, float]]:
+    wall, cpu = time.perf_counter(), time.process_time()
+    result = jax.block_until_ready(function(*arguments))
+    return result, {"seconds": time.perf_counter() - wall, "cpu_seconds": time.process_time() - cpu}
+
+
+def one_turn(side: str, folder: Path, tree: Any) -> dict[str, float]:
+    save, restore = SIDES[side]
+    _, saving = timed(save, folder, tree)
+    restored, restoring = timed(restore, folder, tree)
+    assert jax.tree.all(jax.tree.map(np.array_equal, restored, tree))
+    size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    shutil.rmtree(folder)
+    phases = {"save": saving, "restore": restoring}
+    return {f"{phase}_{unit}": value for phase, own in phases.items() for unit, value in own.items()} | {"bytes": size}
+
+
+def measure(rounds: int) -> dict[str, Any]:
+    tree = trained_t5()
+    turns: dict[str, list[dict[str, float]]] = {side: [] for side in SIDES}
+    with tempfile.TemporaryDirectory() as name:
+        for index in range(rounds + 1):
+            for side in sorted(SIDES, reverse=bool(index % 2)):
+                turns[side].append(one_turn(side, Path(name) / side, tree))
+    # The first round warms up.
+    medians = {side: {k: statistics.median(turn[k] for turn in own[1:]) for k in own[0]} for side, own in turns.items()}
+    ratios = {figure: value / medians["orbax"][figure] for figure, value in medians["optaxext"].items()}
+    machine = {"cpu": platform.machine(), "cores": os.cpu_count(), "jax": jax.__version__, "orbax": ocp.__version__}
+    return {"machine": machine, "rounds": rounds, **medians, "ratio": ratios, "target": TARGET}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    parser.add_argument("--rounds", type=int, default=7)
+    arguments = parser.parse_args()
+    if arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    results = measure(arguments.rounds)
+    print(f"{'median':20}{'optaxext':>12}{'Orbax':>12}{'ratio':>8}   (target: times within {TARGET})")
+    for figure, ratio in results["ratio"].items():
+        print(f"{figure:20}{results['optaxext'][figure]:12.3g}{results['orbax'][figure]:12.3g}{ratio:8.2f}")
+    if arguments.json:
+        arguments.json.write_text(json.dumps(results, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()

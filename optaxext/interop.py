@@ -1,0 +1,243 @@
+"""Optimizer state from other frameworks, so that a run begun there goes on here. None of them is imported."""
+
+import collections
+import difflib
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+
+from optaxext._base.boxes import rebox, unbox
+from optaxext._base.paths import quote_paths
+from optaxext._base.selectors import check_selector, require_match, select
+from optaxext._base.states import find, replace, require_state
+from optaxext._transforms.adafactor import AdafactorState
+from optaxext._transforms.factored_moments import FactoredMomentsState
+from optaxext._transforms.fused_state import fuse_like, unfuse
+from optaxext._transforms.partition import GroupState
+from optaxext._transforms.warmup import ScaleByWarmupState
+
+__all__ = ["from_torch"]
+
+
+class _Imported(NamedTuple):
+    """One parameter's state. `arrays` has some of "rows", "cols", "full" and "momentum"."""
+
+    step: int
+    shape: tuple[int, ...]
+    arrays: dict[str, np.ndarray]
+
+
+def from_torch(state_dict: Mapping[str, Any], paths: Sequence[str | None], like: Any, *, transpose: Any = ()) -> Any:
+    """`like`, holding the moments and the step of Hugging Face's or PyTorch's Adafactor.
+
+    With `presets.transformers` or `presets.torch` and the same arguments, the run goes on as it would have there.
+
+    ```python
+    import jax.numpy as jnp, numpy as np, optaxext as ox
+
+    linear = {"step": 100, "exp_avg_sq_row": np.ones(3), "exp_avg_sq_col": np.ones(5)}  # of a (3, 5) weight
+    state_dict = {"state": {0: linear}, "param_groups": [{"params": [0]}]}
+    like = ox.presets.transformers().init({"kernel": jnp.ones((5, 3))})
+    state = ox.interop.from_torch(state_dict, ["kernel"], like, transpose=["kernel"])
+    ```
+
+    Args:
+        state_dict: `optimizer.state_dict()`, with tensors or NumPy arrays.
+        paths: Our path for each of PyTorch's parameters, in the order of its `param_groups`. None leaves one out.
+        like: A fresh state, with Adafactor at any depth of wrappers, groups and chains.
+        transpose: A selector of the parameters whose last two axes are swapped here, as a Flax `kernel`'s are. Or a
+            mapping from selector to the permutation that turns PyTorch's array into ours.
+    """
+    require_state("from_torch", like)
+    if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(like)):
+        raise ValueError("like is abstract, but must supply all that PyTorch's state lacks. Pass tx.init(params).")
+    unfused = unfuse(like)
+    states = _states_by_path(state_dict, paths)
+    _check_paths(states, unfused)
+    imported = {path: _read(path, state) for path, state in states.items() if state}
+    converter = _Converter(_transposed(imported, list(states), transpose))
+    converted = converter.convert(unfused)
+    if converter.problems:
+        raise ValueError("PyTorch's state does not fit like:\n  " + "\n  ".join(converter.problems))
+    return jax.tree.map(_placed, like, fuse_like(like, converted))
+
+
+def _states_by_path(state_dict: Any, paths: Any) -> dict[str, Mapping[str, Any]]:
+    """A parameter that has never had a gradient has an empty state."""
+    if not (isinstance(state_dict, Mapping) and isinstance(state_dict.get("state"), Mapping)):
+        raise ValueError(
+            f'state_dict must be a mapping with a "state" in it, got this {type(state_dict).__name__}. '
+            "Pass optimizer.state_dict(), not the model's."
+        )
+    if isinstance(paths, str | set) or not hasattr(paths, "__iter__"):
+        raise ValueError(f"paths must be a list of paths, got {paths!r}. Pass one for each of PyTorch's parameters.")
+    paths = list(paths)
+    states = {str(index): state for index, state in state_dict["state"].items()}  # JSON makes strings of them
+    order = [str(index) for group in state_dict.get("param_groups", ()) for index in group["params"]]
+    order = order or sorted(states, key=lambda index: int(index) if index.isdigit() else 0)
+    if len(paths) != len(order):
+        raise ValueError(
+            f"paths has {len(paths)} entries, but PyTorch's optimizer has {len(order)} parameters. "
+            "Pass one for each, in the order of its param_groups, with None for any to leave out."
+        )
+    if repeated := [path for path, count in collections.Counter(paths).items() if path is not None and count > 1]:
+        raise ValueError(f"paths has {quote_paths(repeated)} more than once. Name each parameter once.")
+    return {path: states.get(index, {}) for path, index in zip(paths, order, strict=True) if path is not None}
+
+
+def _check_paths(states: Mapping[str, Mapping[str, Any]], like: Any) -> None:
+    moments = find(like, FactoredMomentsState)
+    if not moments:
+        raise ValueError("like holds no Adafactor state of optaxext. Pass presets.transformers().init(params), say.")
+    known = [path for state in moments for path in (*state.rows, *state.full)]
+    if unknown := [path for path, state in states.items() if state and path not in known]:
+        nearest = quote_paths(difflib.get_close_matches(str(unknown[0]), known, cutoff=0))
+        raise ValueError(
+            f"paths has {quote_paths(unknown)}, which no Adafactor in like trains. Nearest paths: {nearest}. "
+            "Put None in place of a parameter to leave out."
+        )
+    if absent := [path for path in known if path not in states]:
+        raise ValueError(f"like trains {quote_paths(absent)}, which paths lacks. Name every parameter of Adafactor's.")
+
+
+def _read(path: str, state: Mapping[str, Any]) -> _Imported:
+    own = {name: _as_numpy(value) for name, value in state.items() if value is not None}
+    if "row_var" in own and "col_var" in own:
+        arrays = {"rows": own["row_var"][..., 0], "cols": own["col_var"][..., 0, :]}
+    elif "exp_avg_sq_row" in own and "exp_avg_sq_col" in own:
+        arrays = {"rows": own["exp_avg_sq_row"], "cols": own["exp_avg_sq_col"]}
+    else:
+        full = own.get("variance", own.get("exp_avg_sq"))
+        # Adam has an exp_avg_sq too, but for matrices as well.
+        arrays = {} if full is None or full.ndim > 1 else {"full": full}
+    if not arrays or "step" not in own:
+        raise ValueError(
+            f"PyTorch's state of \"{path}\" has {quote_paths(state)}, so it is not Adafactor's. "
+            "Pass that of transformers' Adafactor or of torch.optim.Adafactor."
+        )
+    shape = arrays["full"].shape if "full" in arrays else arrays["rows"].shape + arrays["cols"].shape[-1:]
+    momentum = {"momentum": own["exp_avg"]} if "exp_avg" in own else {}
+    return _Imported(int(own["step"].item()), shape, arrays | momentum)
+
+
+def _as_numpy(value: Any) -> np.ndarray:
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        value = (value.float() if "bfloat16" in str(value.dtype) else value).numpy()
+    return np.asarray(value)
+
+
+def _transposed(imported: Mapping[str, _Imported], paths: list[str], transpose: Any) -> dict[str, _Imported]:
+    shapes = {path: imported[path].shape if path in imported else () for path in paths}
+    leaves = {path: jax.ShapeDtypeStruct(shape, np.float32) for path, shape in shapes.items()}
+    selectors = list(transpose) if isinstance(transpose, list | tuple | set | frozenset) else [transpose]
+    rules = transpose.items() if isinstance(transpose, Mapping) else [(selector, None) for selector in selectors]
+    orders: dict[str, Any] = {}
+    for selector, order in rules:
+        check_selector("transpose", selector)
+        require_match("transpose", selector, leaves)
+        orders = dict.fromkeys(select(selector, leaves), order) | orders
+    return {path: _permuted(path, own, orders[path]) if path in orders else own for path, own in imported.items()}
+
+
+def _permuted(path: str, own: _Imported, order: Any) -> _Imported:
+    """`own` for `parameter.transpose(order)`. None swaps the last two axes."""
+    axes = list(range(len(own.shape)))
+    order = [*axes[:-2], *axes[-2:][::-1]] if order is None else order
+    if not (isinstance(order, list | tuple) and sorted(order) == axes):
+        raise ValueError(f'transpose has {order!r} for "{path}" of shape {own.shape}. Pass a permutation of {axes}.')
+    arrays = {name: array.transpose(order) for name, array in own.arrays.items() if name in ("full", "momentum")}
+    if "rows" in own.arrays:
+        # Each factor lacks the axis that it averages over. Ours is the row factor if that is the later of the two.
+        factors = {
+            order.index(lacks): np.expand_dims(own.arrays[name], lacks).transpose(order).squeeze(order.index(lacks))
+            for name, lacks in (("rows", axes[-1]), ("cols", axes[-2]))
+        }
+        arrays |= {"rows": factors[max(factors)], "cols": factors[min(factors)]}
+    return _Imported(own.step, tuple(own.shape[axis] for axis in order), arrays)
+
+
+class _Converter:
+    """Fills in a state, and collects all that does not fit."""
+
+    def __init__(self, imported: Mapping[str, _Imported]) -> None:
+        self._imported = imported
+        self.problems: list[str] = []
+
+    def convert(self, tree: Any) -> Any:
+        """Schedules beside an Adafactor, in its group or its chain, go on from its step."""
+        step = max((own.step for own in self._within(tree).values()), default=None)
+
+        def convert_node(node: Any) -> Any:
+            if isinstance(node, AdafactorState):
+                return node._replace(moments=self._moments(node.moments), momentum=self._momentum(node))
+            if isinstance(node, FactoredMomentsState):
+                return self._moments(node)
+            if isinstance(node, GroupState):
+                steps = [own.step for own in self._within(node).values()]
+                return _at_step(node, max(steps, default=None))._replace(inner=self.convert(node.inner))
+            return _at_step(node, step)
+
+        injected = type(optax.schedules.WrappedSchedule(optax.constant_schedule(0)).init())  # Optax does not export it
+        schedules = (optax.ScaleByScheduleState, ScaleByWarmupState, injected)
+        kinds: Any = (AdafactorState, FactoredMomentsState, GroupState, *schedules)
+        return replace(tree, kinds, convert_node)
+
+    def _within(self, tree: Any) -> dict[str, _Imported]:
+        paths = (path for state in find(tree, FactoredMomentsState) for path in (*state.rows, *state.full))
+        return {path: self._imported[path] for path in paths if path in self._imported}
+
+    def _moments(self, state: FactoredMomentsState) -> FactoredMomentsState:
+        imported = self._within(state)
+        steps = {own.step: path for path, own in imported.items()}
+        if len(steps) > 1:
+            examples = ", ".join(f'"{path}" is at step {step}' for step, path in steps.items())
+            self.problems.append(f'{examples}, but they share one count. Put them in groups, or set each "step" alike.')
+        for path, own in imported.items():
+            if ("rows" in own.arrays) != (path in state.rows):
+                self.problems.append(
+                    f'"{path}" is factored {"here" if path in state.rows else "in PyTorch"} only. '
+                    "Use presets.transformers or presets.torch, which factor the last two axes of every matrix."
+                )
+        fields = (self._filled(name, getattr(state, name)) for name in ("rows", "cols", "full"))
+        return _at_step(FactoredMomentsState(state.count, *fields), max(steps, default=None))
+
+    def _momentum(self, state: AdafactorState) -> dict[str, Any]:
+        imported = self._within(state)
+        if odd := [path for path, own in imported.items() if ("momentum" in own.arrays) != (path in state.momentum)]:
+            where = "here" if state.momentum else "in PyTorch"
+            self.problems.append(f"{quote_paths(odd)}: there is momentum {where} only. Pass the same beta1 as there.")
+        return self._filled("momentum", state.momentum)
+
+    def _filled(self, name: str, field: Mapping[str, Any]) -> dict[str, Any]:
+        filled = dict(field)
+        for path, node in field.items():
+            if path not in self._imported or name not in self._imported[path].arrays:
+                continue
+            own, like = self._imported[path], unbox(node)
+            array = own.arrays[name]
+            # Flax splits an axis of an attention kernel into heads.
+            is_split = len(own.shape) <= 2 and array.ndim < like.ndim and array.size == like.size
+            if array.shape == like.shape or is_split:
+                filled[path] = rebox(node, np.array(array, like.dtype).reshape(like.shape))
+            else:
+                self.problems.append(
+                    f'"{path}" has {name} of shape {array.shape} in PyTorch, but {like.shape} here. '
+                    "Check the order of paths, and whether transpose should select it."
+                )
+        return filled
+
+
+def _at_step(state: Any, step: int | None) -> Any:
+    count = unbox(state.count)
+    return state if step is None else state._replace(count=rebox(state.count, np.full(count.shape, step, count.dtype)))
+
+
+def _placed(like: Any, value: Any) -> Any:
+    if not isinstance(like, jax.Array):
+        return value
+    # The copy keeps `like` alive when the result is donated.
+    return like.copy() if value is like else jax.device_put(value, like.sharding if like.committed else None)

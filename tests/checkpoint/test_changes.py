@@ -1,0 +1,314 @@
+"""Restoring into an optimizer or a model that has changed."""
+
+from typing import Any, NamedTuple
+
+import flax.serialization
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optaxext as ox
+from optaxext._base.states import find
+from optaxext._transforms.accumulate import AccumulateState
+from optaxext._transforms.adafactor import AdafactorState
+from optaxext._transforms.fused_state import unfuse
+from tests.checkpoint.tools import abstract, assert_identical, saved, scrambled
+from tests.helpers import assert_close, assert_equal, random_tree
+
+pytestmark = pytest.mark.lenient  # for Optax's Adam
+
+PARAMS = random_tree({"encoder": {"w": (4, 6), "b": (6,)}, "head": {"w": (4, 6), "b": (6,)}})
+ADAFACTOR = ox.adafactor(0.01, momentum=0.9, axes=ox.Axes(min_size=2))
+BOTH = optax.chain(ADAFACTOR, optax.scale_by_adam())
+SCHEDULE = optax.linear_schedule(1.0, 0.0, 100)
+
+
+class CountingState(NamedTuple):
+    calls: Any
+    inner: Any
+
+
+def counting(inner):
+    return optax.GradientTransformation(lambda params: CountingState(jnp.int32(0), inner.init(params)), None)
+
+
+def moments(state):
+    return find(unfuse(state), (AdafactorState, optax.ScaleByAdamState))
+
+
+def trained(tx, params=PARAMS):
+    return scrambled(tx.init(params))
+
+
+WRAPPERS = {
+    "clip": lambda tx: optax.chain(optax.clip_by_global_norm(1.0), optax.chain(tx, optax.scale(2.0))),
+    "fuse": ox.fuse,
+    "fuse twice": lambda tx: ox.fuse(ox.fuse(tx, max_leaf_bytes=0)),
+    "accumulate": lambda tx: ox.accumulate(tx, ox.NoiseScale()),
+    "skip_spikes": ox.skip_spikes,
+    "partition": lambda tx: ox.partition({"default": ox.Group(tx)}),
+    "links": lambda tx: optax.chain(optax.zero_nans(), tx, ox.stochastic_rounding()),
+    "MultiSteps": lambda tx: optax.MultiSteps(tx, 4),
+    "apply_if_finite": lambda tx: optax.apply_if_finite(tx, 3),
+    "masked": lambda tx: optax.masked(tx, True),
+    "optax.partition": lambda tx: optax.partition({"default": tx}, "default"),
+    "a user's own": counting,
+}
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    state = trained(BOTH)
+    return state, saved(tmp_path_factory.mktemp("plain"), state)
+
+
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_an_added_wrapper_starts_fresh_around_the_old_moments(plain, name):
+    state, checkpointer = plain
+    like = WRAPPERS[name](BOTH).init(PARAMS)
+    restored = checkpointer.restore(like)
+    assert jax.tree.structure(restored) == jax.tree.structure(like)
+    assert_identical(moments(restored), moments(state))
+    if name in ("accumulate", "skip_spikes", "MultiSteps", "apply_if_finite", "a user's own"):
+        inner = next(field for field in like._fields if field.startswith("inner"))
+        assert_identical(restored._replace(**{inner: None}), like._replace(**{inner: None}))
+
+
+def test_added_wrappers_start_the_same_from_an_abstract_like(plain):
+    tx = BOTH
+    for name in ("fuse", "partition", "accumulate", "skip_spikes", "apply_if_finite", "MultiSteps"):
+        tx = WRAPPERS[name](tx)
+    assert_identical(plain[1].restore(jax.eval_shape(tx.init, PARAMS)), plain[1].restore(tx.init(PARAMS)))
+
+
+def test_removed_wrappers_are_skipped_with_a_warning_that_tells_of_a_lost_window(tmp_path):
+    state = trained(ox.accumulate(WRAPPERS["partition"](ox.fuse(BOTH)), 8))
+    with pytest.warns(UserWarning, match="AccumulateState.buffer.*GroupState.epoch.*window of 7 micro-batches"):
+        restored = saved(tmp_path, state).restore(BOTH.init(PARAMS))
+    assert_identical(moments(restored), moments(state))
+
+
+def test_groups_keep_their_moments_in_either_library_s_partition(tmp_path):
+    labels, adam = {"encoder": "slow", "head": "fast"}, optax.scale_by_adam()
+    state = trained(optax.partition({"slow": adam, "fast": adam}, labels))
+    ours = ox.partition({"fast": ox.Group(ox.fuse(adam)), "slow": ox.Group(adam)}, labels=labels)
+    assert_equal(moments(saved(tmp_path, state).restore(ours.init(PARAMS))), moments(state))
+
+
+def test_a_new_rule_keeps_the_open_window_and_a_window_of_one_drops_it(tmp_path):
+    def state_for(rule):
+        return ox.accumulate(ADAFACTOR, rule).init(PARAMS)
+
+    state = scrambled(state_for(ox.GradientDirection()))
+    checkpointer = saved(tmp_path, state)
+    for rule in (4, ox.AngleThreshold(), ox.NoiseScale(), ox.GradientDirection(poll=3)):
+        with pytest.warns(UserWarning, match="rule/reference"):
+            restored = checkpointer.restore(state_for(rule))
+        assert_identical(restored.window, state.window._replace(rule=state_for(rule).window.rule))
+        assert_identical([restored.buffer, restored.inner], [state.buffer, state.inner])
+    with pytest.warns(UserWarning, match="half-filled window"):
+        restored = checkpointer.restore(state_for(1))
+    assert (restored.window.size, restored.window.weight, restored.progress.steps) == (0, 0, 7)
+    assert_identical(saved(tmp_path, restored).restore(state_for(4)).buffer, state_for(4).buffer)
+
+
+def test_a_new_spike_window_starts_its_history_again(tmp_path):
+    like = ox.skip_spikes(ADAFACTOR, window=8).init(PARAMS)
+    with pytest.warns(UserWarning, match="accepted_norms"):
+        restored = saved(tmp_path, trained(ox.skip_spikes(ADAFACTOR))).restore(like)
+    assert restored.skipped == 7
+    assert_identical(restored.accepted_norms, like.accepted_norms)
+
+
+@pytest.mark.parametrize(
+    "scheduled",
+    [
+        optax.adam(SCHEDULE),
+        ox.partition({"default": ox.Group(optax.adam, learning_rate=SCHEDULE)}),
+        optax.inject_hyperparams(optax.adam)(SCHEDULE),
+    ],
+)
+def test_a_rate_that_becomes_a_schedule_is_read_at_the_saved_step(tmp_path, scheduled):
+    params, constant = {"w": jnp.ones(3)}, optax.adam(1.0)
+    state = trained(constant, params)
+    updates, _ = scheduled.update(params, saved(tmp_path, state).restore(scheduled.init(params)), params)
+    np.testing.assert_allclose(updates["w"], 0.93 * constant.update(params, state)[0]["w"], rtol=1e-4)
+
+
+def test_a_schedule_with_no_step_to_go_on_from_is_missing(tmp_path):
+    checkpointer = saved(tmp_path, trained(optax.sgd(0.1, momentum=0.9)))
+    with pytest.raises(ValueError, match=r"ScaleByScheduleState.count .* is missing"):
+        checkpointer.restore(optax.sgd(SCHEDULE, momentum=0.9).init(PARAMS))
+
+
+def test_plateau_settings_come_from_like_and_its_progress_from_the_checkpoint(tmp_path):
+    def state_for(plateau):
+        return ox.partition({"all": ox.Group(ox.adafactor, learning_rate=0.1, plateau=plateau)}).init(PARAMS)
+
+    state, like = scrambled(state_for(ox.Plateau())), state_for(ox.Plateau(0.5, patience=2))
+    checkpointer = saved(tmp_path, state)
+    old, new = state.groups["all"].plateau, like.groups["all"].plateau
+    assert_identical(checkpointer.restore(like).groups["all"].plateau, old._replace(settings=new.settings))
+    for placeholder in (abstract(like), jax.tree.map(jnp.zeros_like, like)):
+        assert_identical(checkpointer.restore(placeholder), state)
+
+
+def test_a_changed_injected_rate_takes_effect_with_a_warning(tmp_path):
+    inject = optax.inject_hyperparams(optax.adam)
+    state = inject(0.5).init(PARAMS)
+    state = state._replace(inner_state=scrambled(state.inner_state))
+    checkpointer = saved(tmp_path, state)
+    assert_identical(checkpointer.restore(inject(0.5).init(PARAMS)), state)
+    with pytest.warns(UserWarning, match="learning_rate.* is now 0.25, and was 0.5"):
+        restored = checkpointer.restore(inject(0.25).init(PARAMS))
+    assert restored.hyperparams["learning_rate"] == 0.25
+    assert_identical(restored.inner_state, state.inner_state)
+    state.hyperparams["learning_rate"] = 0.125  # as a training loop may
+    assert saved(tmp_path, state).restore(abstract(restored)).hyperparams["learning_rate"] == 0.125
+    with pytest.warns(UserWarning, match="was 0.125"):
+        checkpointer.restore(restored)
+
+
+def test_repeats_go_in_order_and_are_refused_when_their_number_changes(tmp_path):
+    trace = optax.trace(0.9)
+    state = trained(optax.chain(trace, trace))
+    checkpointer = saved(tmp_path, state)
+    assert_equal(checkpointer.restore(optax.chain(trace, optax.clip(1.0), trace).init(PARAMS)), state)
+    for links in (1, 3):
+        with pytest.raises(ValueError, match=f"TraceState.* is ambiguous: the checkpoint has 2 and .* {links}"):
+            checkpointer.restore(optax.chain(*[trace] * links).init(PARAMS), missing="init")
+
+
+def test_masked_repeats_are_told_apart_by_their_parameters(tmp_path):
+    encoder, head = (optax.masked(optax.scale_by_adam(), {"encoder": own, "head": not own}) for own in (True, False))
+    state = trained(optax.chain(encoder, head))
+    assert_identical(saved(tmp_path, state).restore(optax.chain(head, encoder).init(PARAMS)), state[::-1])
+
+
+def test_two_optimizers_in_a_user_s_named_tuple_stay_apart(tmp_path):
+    class GanState(NamedTuple):
+        critic: Any
+        generator: Any
+
+    first, second = scrambled([ADAFACTOR.init(PARAMS)] * 2)
+    like = {"generator": ox.accumulate(ADAFACTOR, 2).init(PARAMS), "critic": ADAFACTOR.init(PARAMS)}
+    restored = saved(tmp_path, GanState(first, second)).restore(like)
+    assert isinstance(restored["generator"], AccumulateState)
+    assert_identical([restored["critic"], restored["generator"].inner], [first, second])
+
+
+def test_unfactored_state_is_refused_by_a_factored_optimizer(tmp_path):
+    unfactored = trained(ox.adafactor(0.01, momentum=0.9))
+    with pytest.raises(ValueError, match=r'(?s)"encoder/w" in FactoredMomentsState.rows.*"head/w" in .*rows'):
+        saved(tmp_path, unfactored).restore(ADAFACTOR.init(PARAMS))
+    with pytest.raises(ValueError, match="encoder/w"):
+        flax.serialization.from_bytes(ADAFACTOR.init(PARAMS), flax.serialization.to_bytes(unfactored))
+    with pytest.raises(ValueError, match=r'"encoder/w" in FactoredState.v_row .* has shape \(1,\)'):
+        saved(tmp_path, trained(optax.adafactor())).restore(optax.adafactor(min_dim_size_to_factor=2).init(PARAMS))
+
+
+def test_every_missing_and_misshapen_entry_is_reported_at_once(tmp_path):
+    checkpointer = saved(tmp_path, {f"old{n}": np.ones(2) for n in range(30)})
+    like = {f"{age}{n}": np.ones(3) for n in range(30) for age in ("old", "new")}
+    with pytest.raises(ValueError, match='missing="init"') as caught:
+        checkpointer.restore(like)
+    assert all(f'"old{n}" has shape (2,) in the checkpoint, but (3,)' in str(caught.value) for n in range(30))
+    assert all(f'"new{n}" is missing' in str(caught.value) for n in range(30))
+    with pytest.raises(ValueError, match='"old0" has shape'):
+        checkpointer.restore(like, missing="init")
+
+
+def test_new_leaves_start_as_in_like_and_extra_ones_are_skipped(tmp_path):
+    checkpointer = saved(tmp_path, {"kept": jnp.ones(2), "gone": jnp.ones(2)})
+    like = {"kept": jnp.zeros(2), "new": jnp.arange(3)}
+    with pytest.warns(UserWarning, match='skipped: "gone"'):
+        assert_identical(checkpointer.restore(like, missing="init"), like | {"kept": jnp.ones(2)})
+    with pytest.raises(ValueError, match='"new" is missing, and abstract in like'):
+        checkpointer.restore(abstract(like), missing="init")
+
+
+def run_for(params):
+    return {"params": params, "opt": ox.accumulate(BOTH, 2).init(params)}
+
+
+@pytest.fixture(scope="module")
+def whole_run(tmp_path_factory):
+    run = scrambled(run_for(PARAMS))
+    return run, saved(tmp_path_factory.mktemp("run"), run)
+
+
+@pytest.mark.parametrize("rename", [{"encoder": "body/net"}, {"params/encoder/": "params/body/net/"}])
+def test_rename_moves_a_parameter_and_its_state(whole_run, rename):
+    run, checkpointer = whole_run
+    like = run_for({"body": {"net": PARAMS["encoder"]}, "head": PARAMS["head"]})
+    assert_equal(checkpointer.restore(like, rename=rename), run)
+
+
+def test_rename_can_swap_and_can_nest_everything(whole_run):
+    run, checkpointer = whole_run
+    swapped = checkpointer.restore(run, rename={"encoder": "head", "head": "encoder"})
+    assert_equal(swapped["params"]["head"], run["params"]["encoder"])
+    assert_equal(swapped["opt"].inner[1].nu["head"], run["opt"].inner[1].nu["encoder"])
+    assert_equal(checkpointer.restore(run_for({"model": PARAMS}), rename={"": "model"}), run)
+
+
+def test_rename_moves_groups_and_top_level_keys(whole_run):
+    run, checkpointer = whole_run
+    like = {"weights": PARAMS, "state": ox.partition({"all": ox.Group(ox.accumulate(BOTH, 2))}).init(PARAMS)}
+    restored = checkpointer.restore(like, rename={"params": "weights", "opt": "state", "default": "all"})
+    assert_identical([restored["weights"], restored["state"].groups["all"].inner], [run["params"], run["opt"]])
+
+
+def test_a_rename_that_has_already_happened_does_nothing(whole_run):
+    assert_identical(whole_run[1].restore(whole_run[0], rename={"backbone": "encoder"}), whole_run[0])
+
+
+@pytest.mark.parametrize(
+    ("rename", "message"),
+    [({"enc": "body"}, "starts no saved path"), ({"encoder": "head"}, "several"), (["a"], "rename must map")],
+)
+def test_a_bad_rename_is_refused(whole_run, rename, message):
+    with pytest.raises(ValueError, match=message):
+        whole_run[1].restore(whole_run[0], rename=rename, missing="init")
+
+
+def noisy_updates(tx, state, params, steps):
+    """Every leaf gets the same gradients, of mean 1."""
+
+    def step(state, value):
+        updates, state = tx.update(dict.fromkeys(params, value), state, params)
+        return state, updates
+
+    return jax.lax.scan(step, state, 1 + 0.3 * np.random.default_rng(0).standard_normal((steps, 4), np.float32))
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax.adam(1.0),
+        ox.partition({"all": ox.Group(optax.nadamw, learning_rate=1.0)}),
+        optax.amsgrad(1.0),
+        optax.adabelief(1.0),
+        optax.rmsprop(1.0, decay=0.999, bias_correction=True),
+        ox.adafactor(1.0),
+        ox.presets.torch(),
+    ],
+)
+def test_a_parameter_that_joins_at_step_10000_steps_no_further_than_in_a_fresh_optimizer(tmp_path, tx):
+    old, both = {"old": jnp.ones(4)}, {"old": jnp.ones(4), "new": jnp.ones(4)}
+    state, _ = noisy_updates(tx, tx.init(old), old, 10_000)
+    restored = saved(tmp_path, state).restore(tx.init(both), missing="init")
+    late, fresh = (noisy_updates(tx, start, both, 3000)[1] for start in (restored, tx.init(both)))
+    late_sizes, fresh_sizes = (np.linalg.norm(updates["new"], axis=1) for updates in (late, fresh))
+    for steps in (20, 3000):
+        assert 0.05 < late_sizes[:steps].max() / fresh_sizes[:steps].max() <= 1.05
+    assert_close(late["old"], noisy_updates(tx, state, old, 3000)[1]["old"])
+    assert {leaf.tobytes() for leaf in jax.tree.leaves(state)} <= {leaf.tobytes() for leaf in jax.tree.leaves(restored)}
+
+
+def test_adam_starts_again_when_all_its_parameters_are_new(tmp_path):
+    like = optax.scale_by_adam().init({"new": jnp.ones(2)})
+    with pytest.warns(UserWarning, match="skipped"):
+        assert_identical(saved(tmp_path, trained(optax.scale_by_adam())).restore(like, missing="init"), like)

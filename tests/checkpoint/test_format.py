@@ -1,0 +1,43 @@
+"""The committed checkpoint opens for ever, and the format is as documented."""
+
+import json
+import zlib
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+import tensorstore
+
+from optaxext.checkpoint import Checkpointer
+from tests.checkpoint.tools import abstract, assert_identical, files_in, saved
+from tests.data.record_checkpoint import fresh_run, odd_leaves, trained_run
+
+COMMITTED = Path(__file__).parents[1] / "data" / "checkpoint_v1"
+
+
+@pytest.mark.lenient
+def test_the_committed_checkpoint_opens_and_is_left_as_it_was():
+    before = {path: path.read_bytes() for path in files_in(COMMITTED)}
+    checkpointer = Checkpointer(COMMITTED)
+    assert checkpointer.steps() == [1, 2, 3]
+    assert_identical(checkpointer.restore(abstract(fresh_run()), step=1), trained_run())
+    like = odd_leaves() | {"key": jax.random.key(0), "python": [0, 0.0, "", False]}
+    assert_identical(checkpointer.restore(like, step=2), odd_leaves())
+    assert_identical(checkpointer.restore(like, step=3), odd_leaves() | {"z": np.array([2j])})
+    assert {path: path.read_bytes() for path in files_in(COMMITTED)} == before
+
+
+def test_a_step_can_be_read_with_json_and_tensorstore_alone(tmp_path):
+    saved(tmp_path, {"net": {"w": np.arange(3.0)}, "count": np.int32(258)}, step=4)
+    data = (tmp_path / "step_4" / "optaxext.json").read_bytes()
+    manifest = json.loads(data)
+    assert (manifest["version"], manifest["crc32"]) == (1, zlib.crc32(data.partition(b"\n")[2]))
+    count, weight = manifest["entries"]
+    assert count == {"key": {"path": "count"}, "kind": "array", "dtype": "int32", "shape": [], "text": "02010000"}
+    assert weight["key"] == {"path": "net/w"}
+    store = tmp_path / "step_4" / weight["store"]
+    for name, checksum in manifest["files"][weight["store"]].items():
+        assert checksum == [(store / name).stat().st_size, zlib.crc32((store / name).read_bytes())]
+    database = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{store}/"}, "path": weight["name"]}
+    assert tensorstore.open({"driver": "zarr", "kvstore": database}).result().read().result().tolist() == [0, 1, 2]
