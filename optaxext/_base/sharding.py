@@ -1,5 +1,6 @@
 """State that is laid out across devices as its parameter is, and the types that `shard_map` adds."""
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -17,8 +18,28 @@ def zeros_for(param: Any, dtype: DTypeLike, kept_axes: Sequence[int] | None = No
     array = unbox(param)
     shape = jnp.shape(array)
     kept = range(len(shape)) if kept_axes is None else kept_axes
+    if is_traced(array):
+        dropped = tuple(axis for axis in range(len(shape)) if axis not in kept)
+        return box_like(param, _zeros_sharded_as(False, array, jnp.dtype(dtype), dropped), kept)
     zeros = jnp.zeros([shape[axis] for axis in kept], dtype, **_placement(array, kept))
     return box_like(param, make_varying(zeros, varying_axes(array)), kept)
+
+
+def zero_update(leaf: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """Zeros that are sharded as `leaf` is. Along Auto axes, jit would return plain zeros whole on every device."""
+    return _zeros_sharded_as(False, leaf, jnp.dtype(dtype), ()) if is_traced(leaf) else jnp.zeros_like(leaf, dtype)
+
+
+def is_zero_update(equation: Any) -> bool:
+    """Whether an equation of a jaxpr is a call of `zero_update`."""
+    return bool(equation.params.get("name") == "_zeros_sharded_as")
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _zeros_sharded_as(never: jax.Array, leaf: jax.Array, dtype: DTypeLike, dropped: tuple[int, ...]) -> jax.Array:
+    """Zeros that seem to depend on `leaf`. The compiler folds the flag only after it has propagated shardings."""
+    values = leaf.real.astype(dtype)
+    return jnp.where(never, jnp.sum(values, dropped) if dropped else values, 0)
 
 
 def varying_axes(leaf: Any) -> frozenset[Any]:
@@ -49,12 +70,11 @@ def refuse_split(owner: str, grads: Mapping[str, Any], params: Mapping[str, Any]
 
 
 def _placement(array: Any, kept: Sequence[int]) -> dict[str, Any]:
-    """Explicit shardings are part of the type. Auto ones are known only for concrete arrays."""
-    sharding = jax.typeof(array).sharding if is_traced(array) else getattr(array, "sharding", None)
+    """An abstract array's Explicit shardings are part of its type. Its Auto ones may have no devices behind them."""
+    sharding = getattr(array, "sharding", None)
     if not isinstance(sharding, NamedSharding) or sharding.mesh.empty:
         return {}
     spec = PartitionSpec(*(sharding.spec[axis] if axis < len(sharding.spec) else None for axis in kept))
-    if isinstance(array, jax.Array) and not is_traced(array):
+    if isinstance(array, jax.Array):
         return {"device": sharding.update(spec=spec)}
-    is_typed = sharding.mesh.explicit_axes and (is_traced(array) or sharding.mesh.are_all_axes_explicit)
-    return {"out_sharding": sharding.update(spec=spec)} if is_typed else {}
+    return {"out_sharding": sharding.update(spec=spec)} if sharding.mesh.are_all_axes_explicit else {}
