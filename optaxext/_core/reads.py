@@ -19,9 +19,11 @@ def read_apart(reader: int, *arrays: jax.Array) -> tuple[jax.Array, ...]:
     written to memory. Accelerators share one read between reductions, so there the barrier would cost a pass.
     """
     if arrays[0].size >= _MIN_SEPARATE_SIZE:
-        # The tag keeps equal barriers from being merged.
+        # Repeats keep equal barriers from being merged. A constant tag would not do: XLA drops it.
         arrays = lax.platform_dependent(
-            *arrays, cpu=lambda *same: lax.optimization_barrier((same, reader))[0], default=lambda *same: same
+            *arrays,
+            cpu=lambda *same: lax.optimization_barrier((same, same[:1] * reader))[0],
+            default=lambda *same: same,
         )
     return tuple(widen(array) for array in arrays)
 
