@@ -7,6 +7,8 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
+from optaxext._base.sharding import is_zero_update
+
 _MAX_COMPARED_SIZE = 2**16
 _KEEP_ZERO = {"broadcast_in_dim", "convert_element_type", "copy", "mul", "neg", "pvary", "reshard"}
 
@@ -20,7 +22,7 @@ def constant_zeros(function: Callable[[], Mapping[str, jax.Array]]) -> set[str]:
         return not np.any(atom.val) if isinstance(atom, Literal) else atom in zeros
 
     for equation in closed.jaxpr.eqns:
-        if equation.primitive.name in _KEEP_ZERO and any(map(is_zero, equation.invars)):
+        if is_zero_update(equation) or (equation.primitive.name in _KEEP_ZERO and any(map(is_zero, equation.invars))):
             zeros.update(equation.outvars)
     return {key for key, atom in zip(sorted(results), closed.jaxpr.outvars, strict=True) if is_zero(atom)}
 

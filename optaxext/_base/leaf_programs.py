@@ -14,6 +14,7 @@ import jax
 from jax.extend.core import Literal
 
 from optaxext._base.jaxprs import equation_key, value_key
+from optaxext._base.sharding import is_zero_update
 
 # Values are numbered. The first numbers are those of the traced function's arguments.
 Value = int
@@ -46,6 +47,7 @@ class LeafProgram(NamedTuple):
     signature: Hashable
     inputs: list[Value]
     outputs: list[Value]
+    is_frozen: bool  # it only makes a zero update
 
 
 def split_by_leaf(closed: Any, owners: Mapping[Value, str], carried: Mapping[int, Value]) -> Program:
@@ -86,7 +88,8 @@ def leaf_programs(program: Program) -> dict[str, LeafProgram]:
             steps.append((equation_key(operation.equation, keys), *(local.get(v, v) for v in operation.inputs)))
             local.update({value: -len(local) - 1 - index for index, value in enumerate(operation.outputs)})
         outputs = [value for operation in operations for value in operation.outputs if value in results]
-        described[path] = LeafProgram((*steps, *(local[value] for value in outputs)), inputs, outputs)
+        is_frozen = all(is_zero_update(operation.equation) for operation in operations)
+        described[path] = LeafProgram((*steps, *(local[value] for value in outputs)), inputs, outputs, is_frozen)
     return described
 
 

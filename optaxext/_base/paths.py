@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from optaxext._base.boxes import is_box, rebox, unbox
 from optaxext._base.dtypes import is_trainable, update_dtype
+from optaxext._base.sharding import zero_update
 
 _LISTED_PATHS = 8
 
@@ -101,4 +102,7 @@ def _no_change(grad: Any, param: Any) -> Any:
     if grad.dtype == jax.dtypes.float0:
         # float0 cannot be added to anything; False can be added to every integer and boolean dtype.
         return jnp.zeros(grad.shape, jnp.bool_)
-    return jnp.zeros_like(grad, update_dtype(grad) if is_trainable(grad) else None)
+    if not is_trainable(grad):
+        return jnp.zeros_like(grad)
+    # Zeros tied to the gradient would keep a frozen leaf's backward pass in the program.
+    return zero_update(grad if param is None else _as_array(param), update_dtype(grad))

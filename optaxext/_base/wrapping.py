@@ -14,6 +14,7 @@ import optax
 from optaxext._base import scope
 from optaxext._base.dtypes import cast_like, update_dtype
 from optaxext._base.paths import Leaves
+from optaxext._base.sharding import zero_update
 from optaxext._base.transformation import Inputs, widen_for
 
 
@@ -47,7 +48,7 @@ def dense_gradients(inputs: Inputs) -> dict[str, jax.Array]:
 
 
 def zero_updates(inputs: Inputs, paths: Iterable[str]) -> dict[str, jax.Array]:
-    return {path: jnp.zeros_like(inputs.subjects[path], update_dtype(inputs.subjects[path])) for path in paths}
+    return {path: zero_update(inputs.subjects[path], update_dtype(inputs.subjects[path])) for path in paths}
 
 
 def updates_tree(inputs: Inputs, updates: Mapping[str, jax.Array]) -> Any:

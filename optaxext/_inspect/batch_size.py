@@ -28,7 +28,7 @@ class BatchSizer:
     ```
 
     Args:
-        base: The first size.
+        base: The first size, rounded down to a multiple of `multiple_of`.
         memory_threshold: The use to aim at, in the unit that `adjust` gets. Use may settle up to a tenth above it.
         bandwidth_threshold: The same for bandwidth. None ignores bandwidth.
         multiple_of: Every size is a multiple of this, so a step compiles at most 4 base / multiple_of times.
@@ -49,12 +49,11 @@ class BatchSizer:
         if bandwidth_threshold is not None:
             check_positive("bandwidth_threshold", bandwidth_threshold, hint="Pass None to ignore bandwidth.")
         self._base, self._multiple = int(base), int(multiple_of)
-        if self._base % self._multiple:
-            nearest = self._multiple * max(1, round(self._base / self._multiple))
-            raise ValueError(f"base must be a multiple of multiple_of={multiple_of}, got {base}. Pass {nearest}, say.")
+        if self._base < self._multiple:
+            raise ValueError(f"base must be at least multiple_of={multiple_of}, got {base}. Raise it.")
         self._memory_threshold = float(memory_threshold)
         self._bandwidth_threshold = None if bandwidth_threshold is None else float(bandwidth_threshold)
-        self._size, self._pressure = self._base, 0.0
+        self._size, self._pressure = self._rounded_down(self._base), 0.0
 
     @property
     def size(self) -> int:
@@ -77,7 +76,7 @@ class BatchSizer:
         if self._pressure > _SHRINK_ABOVE:
             self._size = max(self._size - tenth, self._multiple)
         elif self._pressure < _GROW_BELOW:
-            self._size = min(self._size + tenth, _LARGEST_OVER_BASE * self._base)
+            self._size = min(self._size + tenth, self._rounded_down(_LARGEST_OVER_BASE * self._base))
         return self._size
 
     def utilization(self) -> dict[str, float | None]:
@@ -89,6 +88,9 @@ class BatchSizer:
             "bandwidth_threshold": self._bandwidth_threshold,
             "pressure": self._pressure,
         }
+
+    def _rounded_down(self, size: int) -> int:
+        return size - size % self._multiple
 
     def __repr__(self) -> str:
         return f"BatchSizer({', '.join(f'{name}={value}' for name, value in self.utilization().items())})"

@@ -135,7 +135,7 @@ def _buckets(programs: Mapping[str, LeafProgram], leaves: Mapping[str, Any], lim
     for path in sorted(programs):
         leaf = scope.true_leaf(path, leaves[path])
         size = leaf.size * jnp.dtype(leaf.dtype).itemsize
-        if 0 < size <= limits.leaf_bytes:
+        if 0 < size <= limits.leaf_bytes and not programs[path].is_frozen:
             alike[size, explicit_spec(leaf), programs[path].signature].append(path)
     buckets = []
     for (size, *_), paths in alike.items():  # type: ignore[misc]

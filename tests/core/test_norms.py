@@ -38,3 +38,8 @@ def test_limit_norm_shrinks_only_what_is_over(norm, limit, expected):
 def test_leaves_of_one_shape_are_reduced_in_place(function):
     compiled = jax.jit(function).lower([jax.ShapeDtypeStruct((1024, 1024), jnp.bfloat16)] * 2).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 2**16
+
+
+@pytest.mark.parametrize("shape", [(), (1, 1)])
+def test_the_norm_of_one_huge_number_is_that_number(shape):
+    assert jax.jit(global_norm)([jnp.full(shape, 3e30, jnp.float32)]) == pytest.approx(3e30, rel=1e-6)

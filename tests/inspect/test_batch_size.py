@@ -76,7 +76,7 @@ def test_sizes_are_multiples_within_bounds_and_move_by_about_a_tenth(multiple, u
     [
         ({"base": 0}, "base must be"),
         ({"base": 2.5}, "base must be"),
-        ({"base": 100, "multiple_of": 8}, "Pass 96"),
+        ({"base": 4, "multiple_of": 8}, "base must be at least multiple_of"),
         ({"multiple_of": 0}, "multiple_of must be"),
         ({"memory_threshold": 0}, "memory_threshold must"),
         ({"memory_threshold": "8GB"}, "memory_threshold must"),
@@ -159,3 +159,9 @@ def test_a_program_that_the_compiler_refuses_for_its_size_does_not_fit():
 def test_largest_batch_says_why_there_is_no_answer(arguments, message):
     with pytest.raises(ValueError, match=message):
         ox.largest_batch(*arguments)
+
+
+def test_a_base_that_is_no_multiple_is_rounded_down():
+    sizer = ox.BatchSizer(101, memory_threshold=1.0, multiple_of=8)
+    assert sizer.size == 96
+    assert [sizer.adjust(0.0) for _ in range(30)][-1] == 400
