@@ -2,10 +2,11 @@
 
 import concurrent.futures.thread  # noqa: F401  # exit hooks run last first, so its own must be registered before ours
 import contextlib
+import signal
 import threading
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 _SAVES: "weakref.WeakSet[Background]" = weakref.WeakSet()
 
@@ -35,6 +36,28 @@ class Background:
             self._error = error
         finally:
             self.done.set()
+
+
+@contextlib.contextmanager
+def interrupt_deferred() -> Iterator[None]:
+    """Holds back one Ctrl-C until the block ends: an Orbax save that is cut off while starting strands its threads."""
+    usual = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(usual):
+        yield
+        return
+    held = []
+
+    def hold(*_: object) -> None:
+        held.append(True)
+        signal.signal(signal.SIGINT, usual)
+
+    signal.signal(signal.SIGINT, hold)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
+        if held:
+            signal.raise_signal(signal.SIGINT)
 
 
 def _finish_at_exit() -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from optaxext._base.checks import check_choice, check_count, check_flag, is_traced
-from optaxext.checkpoint._background import Background
+from optaxext.checkpoint._background import Background, interrupt_deferred
 from optaxext.checkpoint._folder import Folder
 from optaxext.checkpoint._hosts import is_primary
 from optaxext.checkpoint._renaming import checked_rename
@@ -88,10 +88,11 @@ class Checkpointer:
             if not self._has_swept and is_primary():
                 self._folder.sweep()  # a killed save may have left the disk full
                 self._has_swept = True
-            finish = start_save(self._folder, step, leaves, self._policy)
+            with interrupt_deferred():
+                finish = start_save(self._folder, step, leaves, self._policy)
+                self._pending, self._current_step = Background(step, finish), step
         except (OSError, ValueError) as error:
             raise self._failure(step, error) from error
-        self._pending, self._current_step = Background(step, finish), step
         return True
 
     def steps(self) -> list[int]:

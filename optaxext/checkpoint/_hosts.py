@@ -6,8 +6,9 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 from jax.experimental import multihost_utils
+
+from optaxext.checkpoint._orbax import ocp
 
 Item = TypeVar("Item")
 

@@ -1,18 +1,14 @@
 """A store is a flat Orbax checkpoint of arrays called a0, a1, ... Such names cannot collide as users' keys do."""
 
-import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import orbax.checkpoint as ocp
 from jax.sharding import Sharding
 
 from optaxext.checkpoint._hosts import TIMEOUT_SECONDS, is_primary
-
-# Orbax logs this whenever arrays are given folders of their own, although nothing is wrong.
-logging.getLogger("absl").addFilter(lambda record: "Skipping merge of OCDBT checkpoints" not in str(record.msg))
+from optaxext.checkpoint._orbax import ocp
 
 
 def start_writing(store: Path, arrays: Mapping[str, Any], *, compress: bool, separable: bool) -> Callable[[], None]:

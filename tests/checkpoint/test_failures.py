@@ -5,11 +5,13 @@ import json
 import os
 import re
 import shutil
+import signal
 import zlib
 
 import numpy as np
 import pytest
 
+from optaxext.checkpoint import _storage
 from tests.checkpoint.tools import assert_identical, files_in, finish, python, saved
 
 
@@ -104,6 +106,24 @@ def test_a_folder_that_cannot_be_written_raises_at_once(tmp_path):
     (tmp_path / "run").write_text("in the way")
     with pytest.raises(OSError, match="Step 2000 was not saved"):
         checkpointer.save(2000, tree_at(2))
+
+
+def test_ctrl_c_during_a_save_arrives_once_the_save_is_safely_under_way(tmp_path, monkeypatch):
+    checkpointer, start_writing = saved(tmp_path, tree_at(0)), _storage.start_writing
+
+    def interrupted(*arguments, **options):
+        signal.raise_signal(signal.SIGINT)
+        return start_writing(*arguments, **options)
+
+    monkeypatch.setattr(_storage, "start_writing", interrupted)
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
+    try:
+        with pytest.raises(KeyboardInterrupt), checkpointer:
+            checkpointer.save(1000, tree_at(1))
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    assert_identical(checkpointer.restore(tree_at(9)), tree_at(1))
 
 
 FULL_DISK = """
