@@ -12,7 +12,7 @@ from optaxext.checkpoint import _changes, _integrity, _storage
 from optaxext.checkpoint._folder import Folder
 from optaxext.checkpoint._keys import Key, Keyed
 from optaxext.checkpoint._manifest import Manifest, array_of
-from optaxext.checkpoint._new_parameters import cautious_moments
+from optaxext.checkpoint._new_parameters import restarted_corrections
 from optaxext.checkpoint._renaming import new_keys
 from optaxext.checkpoint._repeats import align, kind_of
 from optaxext.checkpoint._unfused import stacked_like, without_stacks
@@ -42,7 +42,7 @@ def restore(folder: Folder, step: int, like: Any, missing: str, rename: Mapping[
         raise ValueError(f"Step {step} in {folder.path} does not fit like:\n  " + "\n  ".join(lines))
     _require_intact(folder, step, manifest, list(plan.found.values()))
     values = _read(folder, step, plan.found, leaves) | plan.fresh
-    values |= cautious_moments(values, plan.fresh)
+    values |= restarted_corrections(values, plan.fresh)
     return jax.tree.map(_place_value, like, stacked_like(like, keyed.holding(values))), plan.notes
 
 

@@ -274,11 +274,12 @@ def test_a_bad_rename_is_refused(whole_run, rename, message):
         whole_run[1].restore(whole_run[0], rename=rename, missing="init")
 
 
-def noisy_updates(tx, state, params, steps):
-    """Every leaf gets the same gradients, of mean 1."""
+def noisy_updates(tx, state, scales, steps):
+    """Every leaf gets the same gradients, of mean 1, times its scale."""
 
     def step(state, value):
-        updates, state = tx.update(dict.fromkeys(params, value), state, params)
+        grads = {name: scale * value for name, scale in scales.items()}
+        updates, state = tx.update(grads, state, dict.fromkeys(scales, jnp.ones(4)))
         return state, updates
 
     return jax.lax.scan(step, state, 1 + 0.3 * np.random.default_rng(0).standard_normal((steps, 4), np.float32))
@@ -297,15 +298,23 @@ def noisy_updates(tx, state, params, steps):
     ],
 )
 def test_a_parameter_that_joins_at_step_10000_steps_no_further_than_in_a_fresh_optimizer(tmp_path, tx):
-    old, both = {"old": jnp.ones(4)}, {"old": jnp.ones(4), "new": jnp.ones(4)}
-    state, _ = noisy_updates(tx, tx.init(old), old, 10_000)
-    restored = saved(tmp_path, state).restore(tx.init(both), missing="init")
-    late, fresh = (noisy_updates(tx, start, both, 3000)[1] for start in (restored, tx.init(both)))
-    late_sizes, fresh_sizes = (np.linalg.norm(updates["new"], axis=1) for updates in (late, fresh))
-    for steps in (20, 3000):
-        assert 0.05 < late_sizes[:steps].max() / fresh_sizes[:steps].max() <= 1.05
-    assert_close(late["old"], noisy_updates(tx, state, old, 3000)[1]["old"])
-    assert {leaf.tobytes() for leaf in jax.tree.leaves(state)} <= {leaf.tobytes() for leaf in jax.tree.leaves(restored)}
+    scales = {"old": 1.0, "small": 1e-2, "large": 1e3}
+    state, _ = noisy_updates(tx, tx.init({"old": jnp.ones(4)}), {"old": 1.0}, 10_000)
+    like = tx.init({name: jnp.ones(4) for name in scales})
+    restored = saved(tmp_path, state).restore(like, missing="init")
+    late, fresh = (noisy_updates(tx, start, scales, 5000)[1] for start in (restored, like))
+    for name in ("small", "large"):
+        late_sizes, fresh_sizes = (np.linalg.norm(updates[name], axis=1) for updates in (late, fresh))
+        assert 0.5 < late_sizes[:20].max() / fresh_sizes[:20].max() <= 1.001
+    assert_close(late["old"][-1], noisy_updates(tx, state, {"old": 1.0}, 5000)[1]["old"][-1], rtol=0.1)
+
+
+def test_a_late_parameter_leaves_adams_moments_and_the_schedule_as_they_were(tmp_path):
+    tx = optax.adam(SCHEDULE)
+    state, _ = noisy_updates(tx, tx.init({"old": jnp.ones(4)}), {"old": 1.0}, 50)
+    adam, schedule = saved(tmp_path, state).restore(tx.init({"old": jnp.ones(4), "new": jnp.ones(4)}), missing="init")
+    assert_equal((adam.mu["old"], adam.nu["old"]), (state[0].mu, state[0].nu))
+    assert (adam.count, schedule.count) == (0, 50)
 
 
 def test_adam_starts_again_when_all_its_parameters_are_new(tmp_path):
