@@ -7,17 +7,18 @@ run once, on stacked inputs, under `vmap`.
 import collections
 import dataclasses
 import itertools
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import Literal
 
 from optaxext._base.jaxprs import equation_key, value_key
-from optaxext._base.sharding import is_zero_update
 
 # Values are numbered. The first numbers are those of the traced function's arguments.
 Value = int
+
+_LONGEST_TAIL = 6
 
 
 class MixesLeavesError(Exception):
@@ -39,6 +40,7 @@ class Program:
     operations: dict[str | None, list[Operation]]
     constants: dict[Value, Any]
     results: list[Value]
+    tail: list[Operation] = dataclasses.field(default_factory=list)  # runs last, and never on stacks
 
 
 class LeafProgram(NamedTuple):
@@ -47,7 +49,6 @@ class LeafProgram(NamedTuple):
     signature: Hashable
     inputs: list[Value]
     outputs: list[Value]
-    is_frozen: bool  # it only makes a zero update
 
 
 def split_by_leaf(closed: Any, owners: Mapping[Value, str], carried: Mapping[int, Value]) -> Program:
@@ -70,12 +71,32 @@ def split_by_leaf(closed: Any, owners: Mapping[Value, str], carried: Mapping[int
         owners = {**owners, **found}
 
 
+def split_off_tails(program: Program, params: Collection[Value], states: Collection[Value]) -> None:
+    """Moves a parameter's uses to the tail where they are a few last touches to its update, as weight decay is.
+
+    Those fuse with `apply_updates`, and the parameter need not be copied into a stack.
+    """
+    for path, operations in program.operations.items():
+        reached: set[Value] = set()
+        head, tail = [], []
+        for operation in operations:
+            if any(value in params or value in reached for value in operation.inputs):
+                reached.update(operation.outputs)
+                tail.append(operation)
+            else:
+                head.append(operation)
+        shapes = {var.aval.shape for operation in tail for var in operation.equation.outvars}
+        if len(tail) <= _LONGEST_TAIL and len(shapes) == 1 and not any(value in states for value in reached):
+            program.operations[path] = head
+            program.tail += tail
+
+
 def leaf_programs(program: Program) -> dict[str, LeafProgram]:
     """The program of each leaf that has one."""
-    results, described = set(program.results), {}
+    results, described = {*program.results, *(value for operation in program.tail for value in operation.inputs)}, {}
     keys: dict[Hashable, int] = {}
     for path, operations in program.operations.items():
-        if path is None:
+        if path is None or not operations:
             continue
         local: dict[Value, int] = {}
         inputs, steps = [], []
@@ -88,8 +109,7 @@ def leaf_programs(program: Program) -> dict[str, LeafProgram]:
             steps.append((equation_key(operation.equation, keys), *(local.get(v, v) for v in operation.inputs)))
             local.update({value: -len(local) - 1 - index for index, value in enumerate(operation.outputs)})
         outputs = [value for operation in operations for value in operation.outputs if value in results]
-        is_frozen = all(is_zero_update(operation.equation) for operation in operations)
-        described[path] = LeafProgram((*steps, *(local[value] for value in outputs)), inputs, outputs, is_frozen)
+        described[path] = LeafProgram((*steps, *(local[value] for value in outputs)), inputs, outputs)
     return described
 
 

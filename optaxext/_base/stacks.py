@@ -30,7 +30,7 @@ def take(leaf: Any) -> Any:
     return lax.index_in_dim(leaf.stack, leaf.position, keepdims=False)
 
 
-def take_all(leaves: Mapping[str, Any]) -> dict[str, Any]:
+def take_all(leaves: Mapping[Any, Any]) -> dict[Any, Any]:
     """`take` for many leaves at once, in a form that is quick to compile."""
     rows = {path: leaf for path, leaf in leaves.items() if isinstance(leaf, Row) and is_traced(leaf.stack)}
     positions = _hidden_range(max(len(row.stack) for row in rows.values())) if rows else []

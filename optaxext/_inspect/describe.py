@@ -16,6 +16,7 @@ from optaxext._base.states import find
 from optaxext._inspect.owners import owners
 from optaxext._inspect.report import LeafReport, Report
 from optaxext._inspect.traced_init import TracedInit, trace_init
+from optaxext._transforms.accumulate import AccumulateState
 from optaxext._transforms.fused_state import unfuse
 
 _ADAM_COUNTER_BYTES = 4
@@ -50,6 +51,7 @@ def describe(tx: optax.GradientTransformation, params: Any) -> Report:
         state_bytes=sum(map(_bytes, stored)),
         state_bytes_per_device=sum(map(_bytes_per_device, stored)),
         adamw_state_bytes=2 * sum(leaf.param_bytes for leaf in leaves.values()) + _ADAM_COUNTER_BYTES,
+        buffer_bytes=sum(map(_bytes, jax.tree.leaves([node.buffer for node in find(state, AccumulateState)]))),
     )
 
 

@@ -70,12 +70,14 @@ class Report:
         state_bytes: Of the whole state, counters included.
         state_bytes_per_device: What one device holds of that.
         adamw_state_bytes: Of `optax.adamw` on the same parameters.
+        buffer_bytes: The part of `state_bytes` that `accumulate` holds, and that AdamW is counted without.
     """
 
     leaves: Mapping[str, LeafReport]
     state_bytes: int
     state_bytes_per_device: int
     adamw_state_bytes: int
+    buffer_bytes: int
 
     @property
     def param_count(self) -> int:
@@ -192,11 +194,13 @@ def _summary(report: Report) -> list[str]:
         return show_bytes(whole) + (f" ({show_bytes(per_device)} per device)" if _is_sharded(report) else "")
 
     savings = report.savings_percent
+    buffer = f"The state includes {show_bytes(report.buffer_bytes)} for accumulation, which AdamW would need as well"
     return [
         f"Parameters: {report.param_count:,} in {size(report.param_bytes, report.param_bytes_per_device)}",
         f"Optimizer state: {size(report.state_bytes, report.state_bytes_per_device)}, "
         f"against {show_bytes(report.adamw_state_bytes)} for AdamW",
         f"Parameters, gradients and state: {abs(savings):.1f}% {'more' if savings < 0 else 'less'} than with AdamW",
+        *([buffer] if report.buffer_bytes else []),
     ]
 
 

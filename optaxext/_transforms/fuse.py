@@ -24,6 +24,7 @@ from optaxext._base.leaf_programs import (
     leaf_programs,
     run,
     split_by_leaf,
+    split_off_tails,
 )
 from optaxext._base.paths import Leaves
 from optaxext._base.stacks import Row, abstract, explicit_spec, stack, take, take_all
@@ -127,7 +128,9 @@ def _trace(step: FlatStep, arguments: Arguments) -> tuple[Program, Any]:
     owners = dict(enumerate(sorted(grads) + sorted(params or ())))
     # An update belongs to its gradient's leaf, just as a new state belongs to the old one's.
     carried = dict(enumerate([*range(len(grads)), *range(len(owners), len(owners) + len(stored))]))
-    return split_by_leaf(closed, owners, carried), jax.tree.structure(results)
+    program = split_by_leaf(closed, owners, carried)
+    split_off_tails(program, params=range(len(grads), len(owners)), states=set(program.results[len(grads) :]))
+    return program, jax.tree.structure(results)
 
 
 def _buckets(programs: Mapping[str, LeafProgram], leaves: Mapping[str, Any], limits: _Limits) -> list[list[str]]:
@@ -135,7 +138,7 @@ def _buckets(programs: Mapping[str, LeafProgram], leaves: Mapping[str, Any], lim
     for path in sorted(programs):
         leaf = scope.true_leaf(path, leaves[path])
         size = leaf.size * jnp.dtype(leaf.dtype).itemsize
-        if 0 < size <= limits.leaf_bytes and not programs[path].is_frozen:
+        if 0 < size <= limits.leaf_bytes:
             alike[size, explicit_spec(leaf), programs[path].signature].append(path)
     buckets = []
     for (size, *_), paths in alike.items():  # type: ignore[misc]
@@ -145,7 +148,7 @@ def _buckets(programs: Mapping[str, LeafProgram], leaves: Mapping[str, Any], lim
 
 
 def _plan_stacks(inner: Any, params: Leaves, state: Any, limits: _Limits) -> dict[str, list[str]]:
-    """The paths in `state` that each stack is to hold."""
+    """The paths in `state` that each stack is to hold. The first names the stack, whatever order JAX traces in."""
 
     def unsharded(leaves: Mapping[str, Any]) -> dict[str, Any]:
         return {path: jax.ShapeDtypeStruct(jnp.shape(x), jax.typeof(x).dtype) for path, x in leaves.items()}
@@ -165,14 +168,14 @@ def _plan_stacks(inner: Any, params: Leaves, state: Any, limits: _Limits) -> dic
     programs = leaf_programs(program)
     state_paths = dict(enumerate(sorted(stored), start=2 * len(arrays)))
     stacks = {}
-    for number, bucket in enumerate(_buckets(programs, params.arrays, limits)):
+    for bucket in _buckets(programs, params.arrays, limits):
         name = f"{min(bucket)}+{len(bucket) - 1}"
         scope.note("bucket", dict.fromkeys(bucket, name))
-        for slot, values in enumerate(zip(*(programs[path].inputs for path in bucket), strict=True)):
+        for values in zip(*(programs[path].inputs for path in bucket), strict=True):
             paths = [state_paths.get(value, "") for value in values]
             # Counters stay where `metrics` and `end_epoch` look for them.
             if all(f"/{leaf}/" in f"/{path}/" for leaf, path in zip(bucket, paths, strict=True)):
-                stacks[f"{number}_{slot}"] = paths
+                stacks[paths[0]] = paths
     return stacks
 
 
@@ -194,7 +197,10 @@ def _run_fused(step: FlatStep, arguments: Arguments, inputs: Inputs, limits: _Li
     fused = {path for bucket in buckets for path in bucket}
     for bucket in buckets + [[path] for path in programs if path not in fused]:
         values |= _run_bucket(program, {path: programs[path] for path in bucket}, values, shared)
-    return results.unflatten(values[value] if value in values else shared[value] for value in program.results)
+    values = shared | values
+    read = {value: values[value] for operation in program.tail for value in operation.inputs if value in values}
+    finished = run(program.tail, take_all(read))
+    return results.unflatten(values[value] if value in values else finished[value] for value in program.results)
 
 
 def _run_bucket(

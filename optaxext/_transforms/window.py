@@ -17,7 +17,7 @@ from optaxext._base.control import choose
 from optaxext._base.dtypes import as_float
 from optaxext._base.sharding import make_varying
 from optaxext._core.norms import all_finite
-from optaxext._transforms.micro_batch import MicroBatch, Rule
+from optaxext._transforms.micro_batch import MicroBatch, Rule, ask, tell_closed
 
 _REMEMBERED_WINDOWS = 128
 
@@ -82,10 +82,8 @@ def judge(
     is_bad = has_weight & ~all_finite(list(batch.grads.values()))
     # The rule runs even on a micro-batch that is then ignored, and must not divide by its weight of 0.
     weight = jnp.where(has_weight, batch.weight, 1)
-    is_done, observed = rule.observe(window.rule, dataclasses.replace(batch, weight=weight))
-    if jnp.ndim(is_done):
-        raise ValueError(f"A rule's observe must return one flag, got shape {jnp.shape(is_done)}. Use jnp.all, say.")
-    objects = has_weight & ~jnp.asarray(is_done, bool)
+    is_done, observed = ask(rule, window.rule, dataclasses.replace(batch, weight=weight))
+    objects = has_weight & ~is_done
 
     votes = [has_weight, is_bad, ~has_weight & (batch.weight != 0), objects, flush, window.size > 0]
     any_weight, any_bad, any_bad_weight, any_objects, any_flush, was_open = _anywhere(votes, axes)
@@ -109,7 +107,7 @@ def advance(rule: Rule, verdict: Verdict, progress: Progress, axes: tuple[Hashab
 
     window, closes = verdict.window, verdict.closes
     windows = jnp.where(closes, jnp.concatenate([window.size[None], progress.windows[:-1]]), progress.windows)
-    closed = rule.close(window.rule) if hasattr(rule, "close") else window.rule
+    closed = tell_closed(rule, window.rule)
     window = choose(closes, Window(jnp.zeros_like(window.size), as_float(0), closed), window)
     return window, Progress(
         steps=count(progress.steps, closes),

@@ -224,3 +224,11 @@ def test_sizes_are_in_binary_units(count, text):
 def test_a_module_in_place_of_its_parameters_is_refused():
     with pytest.raises(ValueError, match="describe needs parameters"):
         ox.describe(ox.adafactor(), nn.Dense(3))
+
+
+def test_the_accumulation_buffer_is_named_beside_the_comparison():
+    params = {"kernel": jax.ShapeDtypeStruct((256, 256), jnp.bfloat16)}
+    report = ox.describe(ox.accumulate(ox.adafactor(), 4), params)
+    assert report.buffer_bytes == 256 * 256 * 4
+    assert "for accumulation" in str(report)
+    assert "for accumulation" not in str(ox.describe(ox.adafactor(), params))

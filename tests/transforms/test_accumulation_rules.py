@@ -1,4 +1,5 @@
 import functools
+import types
 
 import jax
 import jax.numpy as jnp
@@ -188,3 +189,22 @@ def test_a_rule_of_ones_own_decides_and_reports():
 def test_bad_settings_are_refused_by_name(rule, name, value):
     with pytest.raises(ValueError, match=f"{name} must"):
         rule(**{name: value})
+
+
+@pytest.mark.parametrize(
+    ("observe", "message"),
+    [
+        (lambda count, batch: (batch.k > 2, batch.angle()), "0.0, not 0"),
+        (lambda count, batch: (batch.k > 2, (count, count)), "turns a state of"),
+        (lambda count, batch: (count + 1, batch.k > 2), r"Return \(closes, state\)"),
+        (lambda count, batch: batch.k > 2, r"Return \(closes, state\)"),
+        (lambda count, batch: (batch.angle("kernl") < 1, count), 'nearest are "kernel"'),
+    ],
+)
+def test_mistakes_in_a_rule_of_ones_own_are_named(observe, message):
+    tx, grads = (
+        ox.accumulate(optax.identity(), types.SimpleNamespace(init=int, observe=observe)),
+        {"kernel": jnp.ones(2)},
+    )
+    with pytest.raises(ValueError, match=message):
+        tx.update(grads, tx.init(grads))
