@@ -78,6 +78,10 @@ def _states_by_path(state_dict: Any, paths: Any) -> dict[str, Mapping[str, Any]]
     states = {str(index): state for index, state in state_dict["state"].items()}  # JSON makes strings of them
     order = [str(index) for group in state_dict.get("param_groups", ()) for index in group["params"]]
     order = order or sorted(states, key=lambda index: int(index) if index.isdigit() else 0)
+    if stray := [index for index in states if index not in order]:
+        raise ValueError(f"state has {quote_paths(stray)}, which param_groups lacks. Pass state_dict() unchanged.")
+    if any("betas" in group for group in state_dict.get("param_groups", ())):
+        raise ValueError("param_groups has betas, so the state is not Adafactor's. Pass that of an Adafactor.")
     if len(paths) != len(order):
         raise ValueError(
             f"paths has {len(paths)} entries, but PyTorch's optimizer has {len(order)} parameters. "
@@ -207,7 +211,11 @@ class _Converter:
 
     def _momentum(self, state: AdafactorState) -> dict[str, Any]:
         imported = self._within(state)
-        if odd := [path for path, own in imported.items() if ("momentum" in own.arrays) != (path in state.momentum)]:
+        if state.momentum_before_rate:
+            self.problems.append(
+                "like averages before the rate, as neither Adafactor of PyTorch's does. Use its preset."
+            )
+        elif odd := [path for path, own in imported.items() if ("momentum" in own.arrays) != (path in state.momentum)]:
             where = "here" if state.momentum else "in PyTorch"
             self.problems.append(f"{quote_paths(odd)}: there is momentum {where} only. Pass the same beta1 as there.")
         return self._filled("momentum", state.momentum)

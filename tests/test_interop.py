@@ -183,3 +183,17 @@ def test_what_does_not_fit_is_refused(change, message):
     like = change.pop("tx", tx).init(arrays(run["params"]))
     with pytest.raises(ValueError, match=message):
         ox.interop.from_torch(**{"state_dict": run["state_dict"], "paths": PATHS, "like": like} | change)
+
+
+@pytest.mark.parametrize(
+    ("key", "group", "options", "message"),
+    [
+        ("w", {}, {}, 'state has "w", which param_groups lacks'),
+        (0, {"betas": (0.9, 0.999)}, {}, "not Adafactor's"),
+        (0, {}, {"momentum": 0.9, "momentum_before_rate": True}, "averages before the rate"),
+    ],
+)
+def test_a_state_that_only_seems_to_fit_is_refused(key, group, options, message):
+    state_dict = {"state": {key: {"step": 3, "exp_avg_sq": np.ones(2)}}, "param_groups": [{"params": [0], **group}]}
+    with pytest.raises(ValueError, match=message):
+        ox.interop.from_torch(state_dict, ["w"], ox.adafactor(**options).init({"w": jnp.ones(2)}))

@@ -114,8 +114,8 @@ def test_big_vision_decays_kernels_by_the_schedule_but_not_the_rate():
 
 def test_big_vision_keeps_bfloat16_momentum_and_none_when_it_is_zero():
     params = {"w": jnp.ones((4, 4))}
-    assert presets.big_vision(1e-2).init(params).momentum["w"].dtype == jnp.bfloat16
-    assert presets.big_vision(1e-2, momentum=0).init(params).momentum == {}
+    assert presets.big_vision(1e-2).init(params).momentum_before_rate["w"].dtype == jnp.bfloat16
+    assert presets.big_vision(1e-2, momentum=0).init(params).momentum_before_rate == {}
 
 
 @pytest.mark.parametrize("recorded", BIT_TRANSFORMER["runs"], ids=lambda run: str(run["options"]))
@@ -230,3 +230,8 @@ def test_no_preset_stores_an_array_of_a_parameters_size(name):
 def test_bad_settings_are_refused_by_the_sources_name(name, options, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         getattr(presets, name)(**options)
+
+
+def test_a_min_size_that_would_be_ignored_is_refused():
+    with pytest.raises(ValueError, match="min_size=1000 would do nothing"):
+        presets.transformers(axes=ox.Axes(min_size=1000))

@@ -93,7 +93,8 @@ def layout_of(axes: AxesRules, path: str, leaf: Any, *, was_factored: bool | Non
         rows, cols = (_resolve(rule, role, path, leaf.shape) for role in ("rows", "cols"))
         if len({*rows, *cols, *stack}) < len(rows + cols + stack):
             raise ValueError(f'{rule} gives one axis of "{path}" {leaf.shape} two roles. Add a rule for that leaf.')
-        return Layout(len(leaf.shape), rows, cols, stack)
+        # The formula is symmetric. One order keeps a square leaf's stored factors from being read crosswise.
+        return Layout(len(leaf.shape), min(rows, cols), max(rows, cols), stack)
     second, largest = sorted(free, key=lambda axis: leaf.shape[axis])[-2:]
     if not _is_large_enough(leaf.shape[second], rule.min_size, was_factored):
         return Layout(len(leaf.shape), stack=stack)

@@ -38,10 +38,11 @@ from optaxext._transforms.factored_moments import (
 
 
 class AdafactorState(NamedTuple):
-    """`momentum` is keyed by parameter path, and empty without momentum."""
+    """Momentum is keyed by parameter path. Its two kinds differ by the step size, so each has a field of its own."""
 
     moments: FactoredMomentsState
     momentum: dict[str, jax.Array]
+    momentum_before_rate: dict[str, jax.Array]
     learning_rate: jax.Array  # of the latest update, or of step 0
 
 
@@ -149,13 +150,14 @@ def from_recipe(recipe: Recipe) -> optax.GradientTransformationExtraArgs:
     check_axes(recipe.axes)
     check_mask(recipe.weight_decay_mask)
     decays = not is_off(recipe.weight_decay)
+    momentum_field = "momentum_before_rate" if recipe.variant.momentum_before_rate else "momentum"
 
     def init(params: optax.Params) -> AdafactorState:
         leaves = Leaves.of(params)
         require_mask_fits(recipe.weight_decay_mask, leaves)
         first_rate = jnp.copy(value_at(recipe.learning_rate, jnp.zeros((), jnp.int32)))
-        moments = init_moments(leaves, recipe.axes, recipe.decay)
-        return AdafactorState(moments, _init_momentum(recipe, leaves), first_rate)
+        state = AdafactorState(init_moments(leaves, recipe.axes, recipe.decay), {}, {}, first_rate)
+        return _with_field(state, momentum_field, _init_momentum(recipe, leaves))
 
     def update(
         updates: optax.Updates, state: AdafactorState, params: optax.Params = None, **_: Any
@@ -165,11 +167,12 @@ def from_recipe(recipe: Recipe) -> optax.GradientTransformationExtraArgs:
         weights = inputs.require_params("adafactor") if needs_params else {}
         decayed = decayed_paths(recipe.weight_decay_mask, inputs.param_leaves) if decays and inputs.param_leaves else ()
         leaves = read_moments("adafactor", state.moments, inputs, recipe.axes)
+        momentum = dict(getattr(state, momentum_field))
         if recipe.momentum is not None:
-            check_state_shapes("adafactor", {path: inputs.grads[path].shape for path in leaves}, state.momentum)
+            check_state_shapes("adafactor", {path: inputs.grads[path].shape for path in leaves}, momentum)
 
         numbers = _numbers_at(recipe, unbox(state.moments.count))
-        steps, moments, momentum = {}, {}, dict(state.momentum)
+        steps, moments = {}, {}
         for path, (layout, old) in leaves.items():
             own = numbers if path in decayed else numbers._replace(weight_decay=None)
             if isinstance(recipe.floor, str):
@@ -181,9 +184,14 @@ def from_recipe(recipe: Recipe) -> optax.GradientTransformationExtraArgs:
             if velocity is not None:
                 momentum[path] = rebox(momentum[path], velocity)
         rate = rebox(state.learning_rate, jnp.array(numbers.rate, unbox(state.learning_rate).dtype))
-        return inputs.updates(steps), AdafactorState(write_moments(state.moments, moments), momentum, rate)
+        state = state._replace(moments=write_moments(state.moments, moments), learning_rate=rate)
+        return inputs.updates(steps), _with_field(state, momentum_field, momentum)
 
     return Widening(init, update)
+
+
+def _with_field(state: AdafactorState, name: str, value: Any) -> AdafactorState:
+    return state._replace(**{name: value})
 
 
 def _init_momentum(recipe: Recipe, params: Leaves) -> dict[str, jax.Array]:

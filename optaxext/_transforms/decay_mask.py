@@ -34,7 +34,13 @@ def decayed_paths(mask: Any, params: Leaves) -> set[str]:
     if _is_flag_tree(mask):
         return _flagged(mask, params.arrays)
     if _takes_one_argument(mask):
-        return _flagged(mask(jax.tree.unflatten(params.treedef, params.nodes.values())), params.arrays)
+        flags = mask(jax.tree.unflatten(params.treedef, params.nodes.values()))
+        if isinstance(flags, bool) and "" not in params.nodes:
+            raise ValueError(
+                f"{_NAME} takes one argument, so it gets all the parameters and must return a tree, but it returned "
+                f"{flags}. To judge each path, write lambda path, leaf: ..."
+            )
+        return _flagged(flags, params.arrays)
     return select(mask, params.arrays)
 
 

@@ -46,6 +46,11 @@ def last_two(axes: AxesRules) -> AxesRules:
     """`axes`, with PyTorch's rows and columns wherever it names none."""
 
     def filled(rule: Axes) -> Axes:
+        if rule.rows is None and rule.factored and rule.min_size > Axes().min_size:
+            raise ValueError(
+                f"This preset factors every matrix, as its source does, so min_size={rule.min_size} would do nothing. "
+                "Give the leaves to spare Axes(factored=False), or use adafactor."
+            )
         return dataclasses.replace(rule, rows=-2, cols=-1) if rule.rows is None else rule
 
     check_axes(axes)

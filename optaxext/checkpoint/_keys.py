@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 import optax
 
 from optaxext._base.boxes import is_box, rebox, unbox
@@ -65,7 +66,7 @@ class Keyed:
     def leaves(self) -> dict[Key, Any]:
         """The values. A function, as an Equinox module may hold, is code and not one of them."""
         bare = ((key, unbox(node)) for key, node in self.nodes.items())
-        return {key: leaf for key, leaf in bare if not (leaf is None or callable(leaf))}
+        return {key: leaf for key, leaf in bare if not (leaf is None or _is_code(leaf))}
 
     def holding(self, values: Mapping[Key, Any]) -> Any:
         """The tree, with `values` in its containers and boxes."""
@@ -106,6 +107,13 @@ class _Namer:
             else:
                 paths = _paths_by_position(value)
                 self.keys |= {position: owner._replace(field=field, path=path) for position, path in paths.items()}
+
+
+def _is_code(leaf: Any) -> bool:
+    """A callable object that holds arrays is not: skipping it would lose them."""
+    return callable(leaf) and not any(
+        isinstance(value, jax.Array | np.ndarray) for value in jax.tree.leaves(dict(getattr(leaf, "__dict__", {})))
+    )
 
 
 def _is_named_tuple(node: Any) -> bool:

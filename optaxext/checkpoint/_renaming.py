@@ -38,6 +38,7 @@ class _Renamer:
         self._rename = rename
         self._plain = {key.path for key in wanted if not key.state}
         self._groups, self._roots = {key.group for key in wanted}, {key.root for key in wanted}
+        self._wanted_parameters = {key.path for key in wanted if _is_per_parameter(key)}
         self._parameters = {key.path for key in saved if _is_per_parameter(key)}
         # Where the parameters themselves sit: "params" for {"params": ..., "opt_state": ...}.
         splits = (split for key in saved if not key.state for split in _splits(key.path))
@@ -45,7 +46,7 @@ class _Renamer:
 
     def plain_path(self, path: str) -> str:
         if "" not in self._rename and (new := self._apply(path)) != path:
-            return new
+            return _unless_done(path, new, self._plain)
         options = [(top, _join(top, self._apply(rest))) for top, rest in _splits(path)]
         for top, new in options:
             if new != path and new in self._plain and (top in self._tops or path not in self._plain):
@@ -55,7 +56,9 @@ class _Renamer:
     def state_key(self, key: Key) -> Key:
         group = key.group if key.group in self._groups else self._rename.get(key.group, key.group)
         root = self._apply(key.root)
-        path = self._parameter_path(key.path) if _is_per_parameter(key) else key.path
+        path = key.path
+        if _is_per_parameter(key):
+            path = _unless_done(path, self._parameter_path(path), self._wanted_parameters)
         return key._replace(root=root if root in self._roots else key.root, group=group, path=path)
 
     def _parameter_path(self, path: str) -> str:
@@ -73,6 +76,11 @@ class _Renamer:
             if prefix in self._rename:
                 return _join(self._rename[prefix], rest)
         return path
+
+
+def _unless_done(old: str, new: str, wanted: Collection[str]) -> str:
+    """With {"a": "a/b"}, a path that an earlier restore has renamed still starts with the old prefix."""
+    return old if old in wanted and new not in wanted else new
 
 
 def _is_per_parameter(key: Key) -> bool:

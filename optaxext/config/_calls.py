@@ -13,7 +13,9 @@ import optax
 
 from optaxext import presets
 from optaxext._base.checks import float_dtype
+from optaxext._transforms.kahan import kahan_summation
 from optaxext._transforms.partition import partition
+from optaxext._transforms.stochastic_rounding import stochastic_rounding
 from optaxext.config import _values
 from optaxext.config._nodes import Node, blaming, show, suggest
 from optaxext.config._registry import Entry, Kind, is_known, look_up
@@ -117,6 +119,9 @@ class Reader:
         calls = [self.transformation(link) for link in links.elements()]
         if not calls:
             raise links.error("A chain needs at least one link. To freeze a group, write optimizer: frozen.")
+        for call in calls[:-1]:
+            if call.entry.factory in (kahan_summation, stochastic_rounding):
+                raise call.node.error(f"A link after {call.entry.name} would undo its rounding. Move it to the end.")
         return Call(_CHAIN, ("transformation",), node, {}, {"links": calls})
 
     def _argument(self, entry: Entry, name: str, node: Node) -> Any:

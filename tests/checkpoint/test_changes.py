@@ -321,3 +321,37 @@ def test_adam_starts_again_when_all_its_parameters_are_new(tmp_path):
     like = optax.scale_by_adam().init({"new": jnp.ones(2)})
     with pytest.warns(UserWarning, match="skipped"):
         assert_identical(saved(tmp_path, trained(optax.scale_by_adam())).restore(like, missing="init"), like)
+
+
+def test_one_kind_of_momentum_is_not_taken_for_the_other(tmp_path):
+    before_rate = ox.adafactor(0.01, momentum=0.9, momentum_before_rate=True, axes=ox.Axes(min_size=2))
+    with pytest.raises(ValueError, match=r"AdafactorState.momentum \(.* is missing"):
+        saved(tmp_path, before_rate.init(PARAMS)).restore(ADAFACTOR.init(PARAMS))
+
+
+@pytest.mark.parametrize("rename", [{"enc": "enc/inner"}, {"": "enc"}, {"params/enc": "params/enc/inner"}])
+def test_a_rename_that_an_earlier_restore_applied_changes_nothing(tmp_path, rename):
+    params = {"enc": {"inner": {"w": jnp.ones(2)}}}
+    like = {"params": params, "state": optax.adam(0.1).init(params)}
+    run = scrambled(like)
+    assert_identical(saved(tmp_path, run).restore(like, rename=rename, missing="init"), run)
+
+
+def test_swapping_rows_and_cols_keeps_each_factor_on_its_axis(tmp_path):
+    params = random_tree({"w": (4, 4)})
+    usual, swapped = (ox.adafactor(0.01, axes=ox.Axes(*axes)) for axes in ((0, 1), (1, 0)))
+    state = usual.update(params, usual.init(params), params)[1]
+    restored = saved(tmp_path, state).restore(swapped.init(params))
+    assert_close(swapped.update(params, restored, params)[0], usual.update(params, state, params)[0])
+
+
+def test_a_callable_that_holds_arrays_is_refused_not_skipped(tmp_path):
+    class Model:
+        def __init__(self):
+            self.weights = [jnp.ones(2)]
+
+        def __call__(self):
+            return self.weights
+
+    with pytest.raises(ValueError, match='"model" is a Model'):
+        saved(tmp_path, {"model": Model()})

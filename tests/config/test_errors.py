@@ -173,3 +173,9 @@ VALUES = st.recursive(
 def test_any_config_builds_or_raises_a_value_error(config):
     with contextlib.suppress(ValueError):
         assert isinstance(ox.config.build(config), optax.GradientTransformationExtraArgs)
+
+
+@pytest.mark.parametrize("link", ["kahan_summation", "stochastic_rounding"])
+def test_rounding_must_end_its_chain(link):
+    with pytest.raises(ValueError, match=f"after {link} would undo"):
+        ox.config.build({"optimizer": ["adafactor", link, {"name": "scale_by_warmup", "steps": 10}]})

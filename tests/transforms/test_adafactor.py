@@ -152,3 +152,9 @@ def test_a_step_stores_nothing_of_a_parameters_size(options, dtype):
 def test_a_bad_setting_is_refused_at_once(options, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         ox.adafactor(**options)
+
+
+def test_a_mask_that_takes_the_tree_for_a_path_is_refused():
+    tx = ox.adafactor(1.0, weight_decay=0.1, weight_decay_mask=lambda path: "bias" not in path)
+    with pytest.raises(ValueError, match="lambda path, leaf"):
+        tx.init({"dense": {"bias": jnp.ones(2)}})
