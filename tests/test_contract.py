@@ -136,7 +136,7 @@ def test_updates_are_at_least_float32_and_the_state_keeps_its_types(tx, dtype, w
 
 
 def test_float32_parameters_stay_float32_with_x64_enabled(tx):
-    with jax.enable_x64(), jax.numpy_dtype_promotion("standard"):
+    with jax.enable_x64():
         params = jax.eval_shape(lambda: random_tree(SHAPES))
         state = jax.eval_shape(tx.init, params)
         assert jax.eval_shape(tx.update, params, state, params) == (params, state)

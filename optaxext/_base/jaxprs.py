@@ -27,6 +27,15 @@ def constant_zeros(function: Callable[[], Mapping[str, jax.Array]]) -> set[str]:
     return {key for key, atom in zip(sorted(results), closed.jaxpr.outvars, strict=True) if is_zero(atom)}
 
 
+def survives_vmap(equation: Any) -> bool:
+    """A callback may refuse to be batched, and some generators give other random bits when they are."""
+    if any(word in equation.primitive.name for word in ("callback", "random_", "rng_")):
+        return False
+    parts = (part for value in equation.params.values() for part in (value if isinstance(value, tuple) else [value]))
+    jaxprs = [getattr(part, "jaxpr", part) for part in parts if isinstance(part, ClosedJaxpr | Jaxpr)]
+    return all(survives_vmap(inner) for jaxpr in jaxprs for inner in jaxpr.eqns)
+
+
 def equation_key(equation: Any, known: dict[Hashable, int]) -> Hashable:
     """Equal for two equations only if they compute the same function. `known` remembers the jaxprs seen so far."""
     name, settings = equation.primitive.name, equation.params

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import Literal
 
-from optaxext._base.jaxprs import equation_key, value_key
+from optaxext._base.jaxprs import equation_key, survives_vmap, value_key
 
 # Values are numbered. The first numbers are those of the traced function's arguments.
 Value = int
@@ -95,6 +95,7 @@ def leaf_programs(program: Program) -> dict[str, LeafProgram]:
     """The program of each leaf that has one."""
     results, described = {*program.results, *(value for operation in program.tail for value in operation.inputs)}, {}
     keys: dict[Hashable, int] = {}
+    batchable: dict[Hashable, bool] = {}
     for path, operations in program.operations.items():
         if path is None or not operations:
             continue
@@ -109,7 +110,10 @@ def leaf_programs(program: Program) -> dict[str, LeafProgram]:
             steps.append((equation_key(operation.equation, keys), *(local.get(v, v) for v in operation.inputs)))
             local.update({value: -len(local) - 1 - index for index, value in enumerate(operation.outputs)})
         outputs = [value for operation in operations for value in operation.outputs if value in results]
-        described[path] = LeafProgram((*steps, *(local[value] for value in outputs)), inputs, outputs)
+        signature = (*steps, *(local[value] for value in outputs))
+        if signature not in batchable:
+            batchable[signature] = all(survives_vmap(operation.equation) for operation in operations)
+        described[path] = LeafProgram(signature if batchable[signature] else path, inputs, outputs)
     return described
 
 

@@ -29,6 +29,11 @@ class Inputs(NamedTuple):
         """What selectors look at: the parameters, or failing that the gradients."""
         return self.grads if self.params is None else self.params
 
+    @property
+    def layout(self) -> Leaves:
+        """The whole tree that `subjects` come from."""
+        return self.param_leaves or self.grad_leaves
+
     def updates(self, values: Mapping[str, jax.Array]) -> Any:
         """A tree like the gradients, with `values` at their paths and zeros elsewhere."""
         return self.grad_leaves.updates(values, self.param_leaves)

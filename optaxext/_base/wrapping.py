@@ -32,7 +32,7 @@ def update_inner(
     extra: Mapping[str, Any],
 ) -> tuple[dict[str, jax.Array], Any]:
     """The updates of `inner` for `grads`, by path, and its new state in the dtypes of the old."""
-    layout = inputs.param_leaves or inputs.grad_leaves
+    layout = inputs.layout
     own = {path: inputs.subjects[path] for path in grads}
     params = None if inputs.params is None else layout.only(widen_for(inner, own))
     with scope.whole_tree(layout.bare):

@@ -85,7 +85,7 @@ def fuse(
         updates: optax.Updates, state: FuseState, params: optax.Params = None, **extra: Any
     ) -> tuple[optax.Updates, FuseState]:
         inputs = read_inputs(updates, params)
-        layout = inputs.param_leaves or inputs.grad_leaves
+        layout = inputs.layout
         treedef, nodes = read_leaves(state)
         stored = {path: unbox(node) for path, node in nodes.items() if node is not None}
         with scope.whole_tree(layout.bare):
@@ -160,7 +160,8 @@ def _plan_stacks(inner: Any, params: Leaves, state: Any, limits: _Limits) -> dic
         raise ValueError(
             f'fuse needs an inner that treats each leaf on its own, but this one mixes "{error.args[0]}" with '
             f'"{error.args[1]}". Move what couples them outside: optax.chain(optax.clip_by_global_norm(...), '
-            "fuse(...)), accumulate(fuse(...), ...), or a fuse inside each Group."
+            "fuse(...)), accumulate(fuse(...), ...), or a fuse inside each Group. A cond over the whole tree counts "
+            "as mixing, and so does a second fuse: remove one of the two."
         ) from None
     except (TypeError, NameError):
         # It needs extra arguments or a mesh axis that only `update` has. Its state is then stacked at each step.
@@ -174,7 +175,8 @@ def _plan_stacks(inner: Any, params: Leaves, state: Any, limits: _Limits) -> dic
         for values in zip(*(programs[path].inputs for path in bucket), strict=True):
             paths = [state_paths.get(value, "") for value in values]
             # Counters stay where `metrics` and `end_epoch` look for them.
-            if all(f"/{leaf}/" in f"/{path}/" for leaf, path in zip(bucket, paths, strict=True)):
+            is_named = all(f"/{path}".endswith(f"/{leaf}") for leaf, path in zip(bucket, paths, strict=True))
+            if is_named and stored[paths[0]].ndim:
                 stacks[paths[0]] = paths
     return stacks
 

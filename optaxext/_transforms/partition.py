@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from optaxext._base import scope
 from optaxext._base.boxes import rebox_tree, unbox, unbox_tree
 from optaxext._base.checks import check_positive, is_traced
 from optaxext._base.control import as_flag, branch, choose
-from optaxext._base.dtypes import Scalar, as_float, widen
+from optaxext._base.dtypes import Scalar, as_float, cast_like, statistics_dtype, widen
 from optaxext._base.paths import Leaves, quote_paths
 from optaxext._base.sharding import refuse_split
 from optaxext._base.states import find
@@ -20,7 +21,7 @@ from optaxext._base.transformation import Inputs, Widening, read_inputs, value_a
 from optaxext._base.wrapping import dense_gradients, init_inner, update_inner, updates_tree, zero_updates
 from optaxext._core.norms import global_norm, limit_norm
 from optaxext._core.reads import scale
-from optaxext._transforms.accumulate import AccumulateState
+from optaxext._transforms.group_inner import has_stepped, with_current_hyperparams
 from optaxext._transforms.groups import Group, assign, check_groups, optimizer_at, require_group, require_members
 from optaxext._transforms.plateau import PlateauState, init_plateau
 
@@ -95,7 +96,7 @@ def partition(
         inputs = read_inputs(updates, params)
         states = _trained_states(state, trained)
         flags, nested_flags = _read_active({} if active is None else active, state)
-        members, dense = assign(groups, labels, inputs.param_leaves or inputs.grad_leaves), dense_gradients(inputs)
+        members, dense = assign(groups, labels, inputs.layout), dense_gradients(inputs)
         grads = {name: _weighted({path: dense[path] for path in members[name]}, trained[name]) for name in trained}
         if clip_norm is not None:
             refuse_split("clip_norm", inputs.grads, inputs.params)
@@ -136,20 +137,18 @@ def _step_group(
         updates = {path: scale(update, multiplier) for path, update in updates.items()}
     else:
         rate = value_at(group.learning_rate, own.epoch if group.clock == "epoch" else own.count)
-        updates, inner = update_inner(optimizer_at(group, rate * multiplier), inputs, grads, state.inner, extra)
+        # With x64 enabled, a float64 rate would promote float32 leaves.
+        dtype = np.result_type(np.float32, *{statistics_dtype(inputs.subjects[path]) for path in grads})
+        optimizer = optimizer_at(group, (rate * multiplier).astype(dtype))
+        inner = with_current_hyperparams(state.inner, lambda: init_inner(optimizer, inputs.layout, grads))
+        updates, inner = update_inner(optimizer, inputs, grads, cast_like(state.inner, inner), extra)
     moved = own._replace(count=optax.safe_increment(own.count), learning_rate=rate, multiplier=multiplier)
-    own = choose(_has_stepped(inner), moved, own)
+    own = choose(has_stepped(state.inner, inner), moved, own)
     return updates, rebox_tree(state._replace(inner=None), own)._replace(inner=inner)
 
 
 def _rest(inputs: Inputs, grads: Arrays, state: GroupState) -> tuple[Arrays, GroupState]:
     return zero_updates(inputs, grads), state
-
-
-def _has_stepped(inner: Any) -> Any:
-    """With an accumulator inside the group, its schedule counts closed windows, not micro-batches."""
-    windows = find(inner, AccumulateState)
-    return not windows or jnp.any(jnp.stack([unbox(w.progress.stepped) & _has_stepped(w.inner) for w in windows]))
 
 
 def _weighted(grads: Arrays, group: Group) -> Arrays:

@@ -1,5 +1,6 @@
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from hypothesis import given, settings
@@ -31,7 +32,17 @@ def by_path(path, leaf):
     return leaf * len(jax.tree_util.keystr(path)) * int(path[0].key[-1])
 
 
+def on_the_host(grad, _):
+    return jax.pure_callback(np.sign, grad, grad)
+
+
+def seeded_by_the_gradient(grad, _):
+    return jax.random.normal(jax.random.fold_in(jax.random.key(0, impl="rbg"), jnp.argmax(grad)), grad.shape)
+
+
 PER_LEAF = {
+    "callback": lambda: optax.stateless_with_tree_map(on_the_host),
+    "own random bits": lambda: optax.stateless_with_tree_map(seeded_by_the_gradient),
     "adafactor with rules and a mask": lambda: ox.adafactor(
         0.1, momentum=0.9, weight_decay=0.5, weight_decay_mask="layer[12]/*", axes={"layer[01]/kernel": SMALL}
     ),
@@ -147,3 +158,9 @@ def test_any_list_of_leaves_gets_the_unfused_result(shapes, window_size):
     gradients = gradients_like(params, 2)
     fused = train(ox.fuse(tx, window_size=window_size), params, gradients)[0]
     assert_close(fused, train(tx, params, gradients)[0], atol=1e-6)
+
+
+def test_counters_stay_in_sight_when_groups_are_named_after_their_leaves():
+    params = {"a": jnp.ones(3), "b": jnp.ones(3)}
+    tx = ox.fuse(ox.partition({name: ox.Group(ox.accumulate(optax.sgd(1.0), 2), name) for name in params}))
+    assert ox.metrics(ox.end_epoch(train(tx, params, [params] * 2)[1]))["accumulate/steps/b"] == 1

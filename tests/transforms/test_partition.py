@@ -290,3 +290,23 @@ def test_each_group_equals_its_optimizer_run_on_its_own_steps(turns):
         for name, flag in zip("ab", flags, strict=True):
             expected, alone[name] = optax.adam(rate).update(grads[name], alone[name]) if flag else (0, alone[name])
             assert_close(updates[name], expected)
+
+
+def test_the_rate_reaches_a_factory_that_injects_it():
+    tx = ox.partition({"all": ox.Group(optax.inject_hyperparams(optax.sgd), learning_rate=lambda step: step + 1.0)})
+    params, state = train(tx, PAIR, [ONES] * 3)
+    assert params["a"] == -(1 + 2 + 3)
+    assert tx.update(ONES, ox.set_rate_scale(state, {"all": 0.5}))[0]["a"] == -2
+
+
+@pytest.mark.parametrize(
+    ("wrap", "values"),
+    [
+        (ox.skip_spikes, [1, np.nan, 1]),
+        (lambda inner: ox.skip_spikes(ox.accumulate(inner, 2)), [1, 1, np.nan, np.nan, 1, 1]),
+        (lambda inner: optax.MultiSteps(inner, 2), [1, 1, 1, 1]),
+    ],
+)
+def test_a_schedule_counts_only_the_calls_that_reach_the_optimizer(wrap, values):
+    tx = ox.partition({"all": ox.Group(lambda rate: wrap(optax.sgd(rate)), learning_rate=lambda step: step + 1.0)})
+    assert train(tx, PAIR, [optax.tree.scale(value, ONES) for value in values])[0]["a"] == -(1 + 2)
