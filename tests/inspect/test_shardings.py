@@ -55,8 +55,8 @@ def test_factors_keep_the_stack_axis_whatever_the_order_of_roles(spec, roles):
     stack, rows, cols = roles
     tx = ox.scale_by_factored_moments(axes=ox.Axes(rows, cols, stack))
     state = ox.state_shardings(tx, {"w": abstract(grid(), (8, 8, 8), *spec)})
-    assert state.rows["w"].spec == P(*(name for axis, name in enumerate(spec) if axis != cols))
-    assert state.cols["w"].spec == P(*(name for axis, name in enumerate(spec) if axis != rows))
+    assert state.rows["w"].spec == P(*(name for axis, name in enumerate(spec) if axis != max(rows, cols)))
+    assert state.cols["w"].spec == P(*(name for axis, name in enumerate(spec) if axis != min(rows, cols)))
 
 
 @both_axis_types
