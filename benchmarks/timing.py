@@ -74,10 +74,7 @@ def optimizers(txs: Mapping[str, Any], shapes: Shapes, steps: int = 1) -> dict[s
 
 def race(contenders: Mapping[str, Contender], rounds: int) -> dict[str, dict[str, float | None]]:
     """The median milliseconds a step of each contender, beside its other figures."""
-    repeats = {}
-    for name, contender in contenders.items():
-        contender.run()
-        repeats[name] = max(1, round(_TURN_SECONDS / _seconds(contender.run, 1)))
+    repeats = {name: max(1, round(_TURN_SECONDS / _seconds(each.run, 1))) for name, each in contenders.items()}
     turns = [{name: _seconds(each.run, repeats[name]) for name, each in contenders.items()} for _ in range(rounds)]
     return {
         name: {
@@ -91,6 +88,8 @@ def race(contenders: Mapping[str, Contender], rounds: int) -> dict[str, dict[str
 
 
 def _seconds(run: Callable[[], None], repeats: int) -> float:
+    # A step that follows one with large temporaries is slower, whoever makes it. Let each contender follow itself.
+    run()
     start = time.perf_counter()
     for _ in range(repeats):
         run()
