@@ -24,12 +24,16 @@ def runner(tx):
     return run
 
 
-def temporary_bytes(tx, params):
-    """What the compiler sets aside for one donating step on abstract `params`."""
+def compiled_step(tx, params):
+    """One donating step on abstract `params`."""
 
     def step(params, state, grads):
         updates, state = tx.update(grads, state, params)
         return apply(params, updates), state
 
-    lowered = jax.jit(step, donate_argnums=(0, 1)).lower(params, jax.eval_shape(tx.init, params), params)
-    return lowered.compile().memory_analysis().temp_size_in_bytes
+    return jax.jit(step, donate_argnums=(0, 1)).lower(params, jax.eval_shape(tx.init, params), params).compile()
+
+
+def temporary_bytes(tx, params):
+    """What the compiler sets aside for that step."""
+    return compiled_step(tx, params).memory_analysis().temp_size_in_bytes

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from optaxext._base.dtypes import widen
 from optaxext._base.layout import Layout
 from optaxext._core import safe
-from optaxext._core.reads import abs_square, mean_over, read_apart, scale, spread
+from optaxext._core.reads import abs_square, mean_over, read_apart, reduce_in_one_call, scale, spread
 from optaxext._core.statistics import Normalizer, Statistics, average, in_range, xla_statistics
 
 # (rows, cols) for a factored leaf and (full,) for any other, without the axes that they average over.
@@ -85,8 +85,11 @@ def _floored(
         factor = spread(by_row, layout.row_axes, layout.axes) * spread(by_col, layout.col_axes, layout.axes)
         return scale(g, jnp.minimum(factor, largest))
 
+    def row_squares(*arrays: jax.Array) -> jax.Array:
+        return mean_over(abs_square(normalized(*read_apart(2, *arrays))), layout.cols)
+
     if numbers.threshold is not None:
-        by_row = mean_over(abs_square(normalized(*read_apart(2, grad, *operands))), layout.cols)
+        by_row = reduce_in_one_call(row_squares, grad, *operands)
         gain = gain * _clip_factor(mean_over(by_row, layout.within_layer, layout.row_axes), numbers.threshold)
     return scale(normalized(widen(grad), *operands), spread(gain, layout.stack, layout.axes))
 
