@@ -34,6 +34,13 @@ def bfloat16(rounds: int) -> Figures:
     return race(optimizers(txs, workloads.t5_small(jnp.bfloat16)), rounds)
 
 
+def clipped(rounds: int) -> Figures:
+    """T5-small after optax.clip_by_global_norm"""
+    txs = _adafactors() | {"optax.adamw": optax.adamw(RATE)}
+    chains = {name: optax.chain(optax.clip_by_global_norm(1.0), tx) for name, tx in txs.items()}
+    return race(optimizers(chains, workloads.t5_small()), rounds)
+
+
 def accumulate(rounds: int) -> Figures:
     """T5-small around Adafactor, mean of 8 micro-steps"""
     # Every micro-batch has the same gradient, so each rule closes its shortest window: its most costly case.
@@ -125,10 +132,8 @@ def wide_training(rounds: int) -> Figures:
     return _training_steps(rounds, width=512, layers=6)
 
 
-RACES = {
-    each.__name__: each
-    for each in (adafactor, bfloat16, accumulate, adapters, many_adapters, groups, tracing, training, wide_training)
-}
+_OPTIMIZER_RACES = (adafactor, bfloat16, clipped, accumulate, adapters, many_adapters, groups, tracing)
+RACES = {each.__name__: each for each in (*_OPTIMIZER_RACES, training, wide_training)}
 
 
 def _adafactors() -> dict[str, Any]:
