@@ -56,15 +56,20 @@ def abs_square(x: jax.Array) -> jax.Array:
     return jnp.square(x.real) + jnp.square(x.imag) if jnp.iscomplexobj(x) else jnp.square(x)
 
 
+def count_over(x: jax.Array, axes: tuple[int, ...]) -> float:
+    """What a sum over `axes` is divided by to give the mean: 1 if there is nothing."""
+    return float(max(1, math.prod(x.shape[axis] for axis in axes)))
+
+
 def mean_over(x: jax.Array, axes: tuple[int, ...], present: tuple[int, ...] | None = None) -> jax.Array:
     """The mean over a leaf's `axes`, or 0 if there is nothing. `present` lists the leaf's axes that `x` still has."""
     own = axes if present is None else tuple(index for index, axis in enumerate(present) if axis in axes)
-    return jnp.sum(x, own) / float(max(1, math.prod(x.shape[axis] for axis in own))) if own else x
+    return jnp.sum(x, own) / count_over(x, own) if own else x
 
 
-def mean_square(x: jax.Array, axes: tuple[int, ...], reader: int = 0) -> jax.Array:
+def mean_square(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
     """The mean of |x|^2 over `axes`."""
-    return mean_over(abs_square(read_apart(reader, x)[0]), axes)
+    return mean_over(abs_square(read_apart(0, x)[0]), axes)
 
 
 def spread(x: jax.Array, present: tuple[int, ...], wanted: tuple[int, ...]) -> jax.Array:

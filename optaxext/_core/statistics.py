@@ -1,7 +1,6 @@
 """What Adafactor needs to know about a gradient before it can write the update, in plain XLA."""
 
 import functools
-import math
 from typing import NamedTuple
 
 import jax
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 
 from optaxext._base.layout import Layout
 from optaxext._core import safe
-from optaxext._core.reads import abs_square, mean_over, read_apart, reduce_in_one_call, scale, spread
+from optaxext._core.reads import abs_square, count_over, mean_over, read_apart, reduce_in_one_call, scale, spread
 
 
 class Normalizer(NamedTuple):
@@ -49,7 +48,7 @@ def xla_statistics(
     """From the old `rows` and `cols`. `relative` costs a second read of `grad`, which is dropped if nothing uses it."""
     numbers = Normalizer(mix, eps)
     row_sums, col_sums, weighted = reduce_in_one_call(functools.partial(_sums, layout=layout), grad, cols, mix, eps)
-    height, width = _count(grad, layout.rows), _count(grad, layout.cols)
+    height, width = count_over(grad, layout.rows), count_over(grad, layout.cols)
     row_squares, col_squares = row_sums / width, col_sums / height
     rows, cols = average(rows, row_squares, numbers), average(cols, col_squares, numbers)
     relative = mean_over(safe.divide(weighted / width, rows), layout.rows, layout.row_axes)
@@ -62,11 +61,7 @@ def _sums(
     """Of g^2 in each row, of g^2 in each column, and of g^2 over the new C in each row."""
     row_sums = jnp.sum(abs_square(*read_apart(0, grad)), layout.cols)
     col_sums = jnp.sum(abs_square(*read_apart(1, grad)), layout.rows)
-    cols = average(cols, col_sums / _count(grad, layout.rows), Normalizer(mix, eps))
+    cols = average(cols, col_sums / count_over(grad, layout.rows), Normalizer(mix, eps))
     grad, col_factor = read_apart(2, grad, safe.rsqrt(cols))
     weighted = jnp.sum(abs_square(scale(grad, spread(col_factor, layout.col_axes, layout.axes))), layout.cols)
     return row_sums, col_sums, weighted
-
-
-def _count(grad: jax.Array, axes: tuple[int, ...]) -> float:
-    return float(max(1, math.prod(grad.shape[axis] for axis in axes)))
