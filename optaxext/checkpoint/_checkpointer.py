@@ -60,6 +60,7 @@ class Checkpointer:
         self._policy = Policy(max_checkpoints and int(max_checkpoints), bool(compress), bool(incremental))
         self._pending: Background | None = None
         self._current_step: int | None = None  # the one last saved or restored
+        self._resumed: int | None = None
         self._has_swept = False
 
     def save(self, step: int, tree: Any, force: bool = False) -> bool:
@@ -79,17 +80,18 @@ class Checkpointer:
                 _warn(f"Step {step} is already in {self._folder.path}, and is kept. Pass force=True to replace it.")
             return False
         leaves = savable_leaves(tree)
-        if (keep := self._policy.max_checkpoints) and sum(other > step for other in steps) >= keep:
+        is_full = len({*steps, step}) > (self._policy.max_checkpoints or _MAX_STEP)
+        if steps and steps[-1] > step and (is_full or self._resumed not in (None, steps[-1])):
             _warn(
-                f"{self._folder.path} holds later steps, up to {steps[-1]}, so step {step} is kept only until the next "
-                "save. Delete them, or give this run a folder of its own."
+                f"{self._folder.path} holds later steps, up to {steps[-1]}, and restore() takes the highest. They "
+                "are kept. Delete or rename their folders, or give this run a folder of its own."
             )
         try:
             if not self._has_swept and is_primary():
                 self._folder.sweep()  # a killed save may have left the disk full
                 self._has_swept = True
             with interrupt_deferred():
-                finish = start_save(self._folder, step, leaves, self._policy)
+                finish = start_save(self._folder, step, leaves, self._policy, self._resumed)
                 self._pending, self._current_step = Background(step, finish), step
         except (OSError, ValueError) as error:
             raise self._failure(step, error) from error
@@ -125,7 +127,7 @@ class Checkpointer:
         with self._folder.in_use():
             step = self._existing(None if step is None else _checked_step(step))
             tree, notes = restore(self._folder, step, like, missing, prefixes)
-        self._current_step = step
+        self._current_step = self._resumed = step
         if notes:
             _warn(" ".join(notes))
         return tree

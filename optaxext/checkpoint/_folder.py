@@ -37,7 +37,7 @@ class Folder:
         return self.step_path(step) / _MANIFEST
 
     def store_path(self, step: int, store: str) -> Path:
-        return Path(os.path.normpath(self.step_path(step) / store))
+        return Path(os.path.normpath(self.step_path(step).resolve() / store))
 
     def manifest(self, step: int) -> Manifest:
         return _manifest.load(self.manifest_path(step))
@@ -53,7 +53,14 @@ class Folder:
 
     def forget(self, step: int) -> None:
         """Makes the step disappear at once. `sweep` frees its space."""
-        self.manifest_path(step).unlink(missing_ok=True)
+        (self.step_path(step) if self.is_link(step) else self.manifest_path(step)).unlink(missing_ok=True)
+
+    def is_link(self, step: int) -> bool:
+        return self.step_path(step).is_symlink()
+
+    def can_share(self) -> bool:
+        """A linked `shared/` is another run's, whose retention knows nothing of this one's steps."""
+        return not (self.path / SHARED).is_symlink()
 
     def in_use(self) -> contextlib.AbstractContextManager[bool]:
         """Keeps every other Checkpointer from sweeping what this one is reading or has yet to commit."""
@@ -64,19 +71,18 @@ class Folder:
         with self._lock(exclusive=True) as is_alone:
             if not is_alone:
                 return
-            needed: dict[Path, set[str | None]] = {}
+            needed: dict[str | None, set[str | None]] = {}
             unreadable = []
-            for step in self.steps():
+            for path in {*self.path.rglob(_MANIFEST), *self.path.glob(f"*/{_MANIFEST}")}:
                 try:
-                    for entry in self.manifest(step).entries:
-                        if entry.store is not None:
-                            needed.setdefault(self.store_path(step, entry.store), set()).add(entry.name)
+                    for entry in _manifest.load(path).entries:
+                        needed.setdefault(entry.store and Path(entry.store).name, set()).add(entry.name)
                 except (OSError, ValueError):
-                    unreadable.append(step)
+                    unreadable.append(path.parent)
             # What a damaged manifest refers to is unknown, and someone may yet repair it.
-            folders = [self.step_path(step) for step in self._step_folders() if step not in unreadable]
-            for folder in folders if unreadable else [*folders, self.path / SHARED]:
-                _sweep_folder(folder, needed)
+            for folder in [*map(self.step_path, self._step_folders()), *([] if unreadable else [self.path / SHARED])]:
+                if folder not in unreadable and not folder.is_symlink():
+                    _sweep_folder(folder, needed)
 
     def _step_folders(self) -> list[int]:
         return [int(match[1]) for child in _listing(self.path) if (match := _STEP_NAME.fullmatch(child.name))]
@@ -103,12 +109,12 @@ def new_store(token: str, *, shared: bool) -> str:
     return f"../{SHARED}/arrays-{token}" if shared else f"arrays-{token}"
 
 
-def _sweep_folder(folder: Path, needed: dict[Path, set[str | None]]) -> None:
+def _sweep_folder(folder: Path, needed: dict[str | None, set[str | None]]) -> None:
     """Only names that a Checkpointer gives are touched. What cannot be deleted now is tried again after each save."""
     for child in _listing(folder):
-        if child in needed:
-            for array in _listing(child):
-                if ARRAY_NAME.fullmatch(array.name) and array.name not in needed[child]:
+        if child.name in needed:
+            for array in [] if child.is_symlink() else _listing(child):
+                if ARRAY_NAME.fullmatch(array.name) and array.name not in needed[child.name]:
                     shutil.rmtree(array, ignore_errors=True)
         elif _STORE_OR_DRAFT.fullmatch(child.name):
             shutil.rmtree(child, ignore_errors=True)

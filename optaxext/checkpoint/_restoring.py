@@ -86,7 +86,7 @@ def _skipping_notes(skipped: list[Entry]) -> list[str]:
 def _require_intact(folder: Folder, step: int, manifest: Manifest, entries: list[Entry]) -> None:
     holders = {(entry.store, entry.name): f", which holds {entry.key}" for entry in entries}
     lines = []
-    for store, file in _integrity.damaged(folder.step_path(step), manifest.files_for(entries)):
+    for store, file in _integrity.damaged(folder.step_path(step).resolve(), manifest.files_for(entries)):
         path = folder.store_path(step, store) / file
         lines.append(f"{'altered or truncated' if path.exists() else 'missing'}: {path}")
         lines[-1] += holders.get((store, array_of(file)), "")

@@ -32,8 +32,13 @@ def savable_leaves(tree: Any) -> dict[Key, Any]:
     return leaves
 
 
-def start_save(folder: Folder, step: int, leaves: Mapping[Key, Any], policy: Policy) -> Callable[[], None]:
+def start_save(
+    folder: Folder, step: int, leaves: Mapping[Key, Any], policy: Policy, resumed: int | None
+) -> Callable[[], None]:
     """Takes what it needs of `leaves`, and returns the rest of the work."""
+    policy = dataclasses.replace(policy, incremental=policy.incremental and folder.can_share())
+    if _hosts.is_primary() and folder.is_link(step):
+        folder.forget(step)
     token = _hosts.shared_token()
     store = new_store(token, shared=policy.incremental)
     path = folder.store_path(step, store)
@@ -58,7 +63,7 @@ def start_save(folder: Folder, step: int, leaves: Mapping[Key, Any], policy: Pol
                 if _hosts.is_primary():
                     written = {store: _integrity.checksums(path)} if arrays else {}
                     folder.commit(step, Manifest(draft.entries, draft.files | written))
-                    _forget_oldest(folder, step, policy.max_checkpoints)
+                    _forget_oldest(folder, step, policy.max_checkpoints, resumed)
         finally:
             _hosts.barrier(token)
         if not (_hosts.is_primary() or _is_committed(folder, step, draft)):
@@ -92,7 +97,7 @@ def _reusable(folder: Folder, step: int, digests: set[str]) -> Manifest:
     """The arrays with these digests in the kept steps. One that is damaged is left out, and so is written again."""
     known = Manifest([], {})
     unseen = set(digests)
-    for earlier in reversed(folder.steps()[-_SEARCHED_STEPS:] if digests else []):
+    for earlier in reversed([own for own in folder.steps() if digests and not folder.is_link(own)][-_SEARCHED_STEPS:]):
         with contextlib.suppress(OSError, ValueError):
             manifest = folder.manifest(earlier)
             entries = [entry for entry in manifest.entries if entry.digest in unseen]
@@ -100,14 +105,16 @@ def _reusable(folder: Folder, step: int, digests: set[str]) -> Manifest:
             known.entries.extend(entries)
             for store, files in manifest.files_for(entries).items():
                 known.files.setdefault(store, {}).update(files)
-    bad = {(store, array_of(file)) for store, file in _integrity.damaged(folder.step_path(step), known.files)}
+    bad = {(store, array_of(file)) for store, file in _integrity.damaged(folder.path / "any step", known.files)}
     intact = [entry for entry in known.entries if not bad & {(entry.store, entry.name), (entry.store, None)}]
     return Manifest(intact, known.files_for(intact))
 
 
-def _forget_oldest(folder: Folder, saved: int, keep: int | None) -> None:
-    for step in folder.steps()[:-keep] if keep else ():
-        if step != saved:
+def _forget_oldest(folder: Folder, saved: int, keep: int | None, resumed: int | None) -> None:
+    """Later steps are of a run that this one has gone back on. They do not count, and keep the step it went back to."""
+    steps = folder.steps()
+    for step in [step for step in steps if step <= saved][:-keep] if keep else ():
+        if step != resumed or steps[-1] == saved:
             folder.forget(step)
 
 
