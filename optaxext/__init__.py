@@ -5,28 +5,28 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from optaxext import presets, schedules
-from optaxext._base.axes import Axes
 from optaxext._inspect.batch_size import BatchSizer, largest_batch
 from optaxext._inspect.describe import describe
 from optaxext._inspect.metrics import learning_rates, metrics
 from optaxext._inspect.report import Report
 from optaxext._inspect.shardings import state_shardings
-from optaxext._transforms.accumulate import accumulate
-from optaxext._transforms.accumulation_rules import AngleThreshold, GradientDirection, NoiseScale
-from optaxext._transforms.adafactor import adafactor
-from optaxext._transforms.clip_by_rms import clip_by_rms
-from optaxext._transforms.factored_moments import scale_by_factored_moments
-from optaxext._transforms.fuse import fuse
-from optaxext._transforms.group_controls import end_epoch, set_rate_scale
-from optaxext._transforms.groups import Group
-from optaxext._transforms.kahan import kahan_summation
-from optaxext._transforms.micro_batch import MicroBatch, Rule
-from optaxext._transforms.parameter_rms import scale_by_parameter_rms
-from optaxext._transforms.partition import partition
-from optaxext._transforms.plateau import Plateau
-from optaxext._transforms.skip_spikes import skip_spikes
-from optaxext._transforms.stochastic_rounding import stochastic_rounding
-from optaxext._transforms.warmup import scale_by_warmup
+from optaxext._links.clip_by_rms import clip_by_rms
+from optaxext._links.factored_moments import scale_by_factored_moments
+from optaxext._links.kahan import kahan_summation
+from optaxext._links.parameter_rms import scale_by_parameter_rms
+from optaxext._links.stochastic_rounding import stochastic_rounding
+from optaxext._links.warmup import scale_by_warmup
+from optaxext._optimizers.adafactor import adafactor
+from optaxext._tree.axes import Axes
+from optaxext._wrappers.accumulate.micro_batch import MicroBatch, Rule
+from optaxext._wrappers.accumulate.rules import AngleThreshold, GradientDirection, NoiseScale
+from optaxext._wrappers.accumulate.transformation import accumulate
+from optaxext._wrappers.fuse.transformation import fuse
+from optaxext._wrappers.partition.controls import end_epoch, set_rate_scale
+from optaxext._wrappers.partition.groups import Group
+from optaxext._wrappers.partition.plateau import Plateau
+from optaxext._wrappers.partition.transformation import partition
+from optaxext._wrappers.skip_spikes import skip_spikes
 
 if TYPE_CHECKING:
     from optaxext import checkpoint, config, interop, plot  # noqa: F401

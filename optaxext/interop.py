@@ -9,15 +9,15 @@ import jax
 import numpy as np
 import optax
 
-from optaxext._base.boxes import rebox, unbox
-from optaxext._base.paths import quote_paths
-from optaxext._base.selectors import check_selector, require_match, select
-from optaxext._base.states import find, replace, require_state
-from optaxext._transforms.adafactor import AdafactorState
-from optaxext._transforms.factored_moments import FactoredMomentsState
-from optaxext._transforms.fused_state import fuse_like, unfuse
-from optaxext._transforms.partition import GroupState
-from optaxext._transforms.warmup import ScaleByWarmupState
+from optaxext._links.factored_moments import FactoredMomentsState
+from optaxext._links.warmup import ScaleByWarmupState
+from optaxext._optimizers.adafactor import AdafactorState
+from optaxext._tree.boxes import rebox, unbox
+from optaxext._tree.paths import quote_paths
+from optaxext._tree.selectors import check_selector, require_match, select
+from optaxext._tree.states import find, replace, require_state
+from optaxext._wrappers.fuse.state import fuse_like, unfuse
+from optaxext._wrappers.partition.transformation import GroupState
 
 __all__ = ["from_torch"]
 

@@ -10,8 +10,8 @@ import jax
 import numpy as np
 import optax
 
-from optaxext._base.checks import check_count, check_rate
-from optaxext._base.selectors import Selector, check_selector, matches, require_match
+from optaxext._tree.checks import check_count, check_rate
+from optaxext._tree.selectors import Selector, check_selector, matches, require_match
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -25,22 +25,9 @@ from jax.typing import DTypeLike
 from optax import GradientTransformationExtraArgs, Params, ScalarOrSchedule
 
 from optaxext import schedules
-from optaxext._base.axes import Axes, AxesRules
-from optaxext._base.checks import (
-    check_count,
-    check_flag,
-    check_positive,
-    check_range,
-    check_rate,
-    float_dtype,
-    is_traced,
-)
-from optaxext._base.dtypes import Scalar, as_float
-from optaxext._base.paths import Leaves, quote_paths
-from optaxext._base.transformation import Widening, value_at
-from optaxext._core.step import Variant
-from optaxext._transforms.adafactor import AdafactorState, Recipe, check_momentum, from_recipe, is_off
-from optaxext._transforms.preset_options import (
+from optaxext._math.step import Variant
+from optaxext._optimizers.adafactor import AdafactorState, Recipe, check_momentum, from_recipe, is_off
+from optaxext._optimizers.preset_options import (
     check_flags,
     eps_pair,
     given_or_relative,
@@ -49,6 +36,19 @@ from optaxext._transforms.preset_options import (
     product,
     pytorch_decay,
 )
+from optaxext._protocol.inputs import Widening, value_at
+from optaxext._tree.axes import Axes, AxesRules
+from optaxext._tree.checks import (
+    check_count,
+    check_flag,
+    check_positive,
+    check_range,
+    check_rate,
+    float_dtype,
+    is_traced,
+)
+from optaxext._tree.dtypes import Scalar, as_float
+from optaxext._tree.paths import Leaves, quote_paths
 
 __all__ = ["big_vision", "bit_transformer", "optax", "torch", "transformers"]
 

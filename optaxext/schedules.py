@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optaxext._base.checks import (
+from optaxext._tree.checks import (
     MAX_STEPS,
     check_choice,
     check_count,
@@ -27,7 +27,7 @@ from optaxext._base.checks import (
     check_rate,
     is_traced,
 )
-from optaxext._base.dtypes import Scalar, as_float
+from optaxext._tree.dtypes import Scalar, as_float
 
 __all__ = ["cooldown", "inverse_sqrt", "one_cycle", "relative_step", "warmup", "warmup_polynomial"]
 

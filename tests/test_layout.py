@@ -12,13 +12,16 @@ import optaxext as ox
 PACKAGE = pathlib.Path(ox.__file__).parent
 LAYERS = [
     {"demo"},
-    {"__init__"},
+    {"__init__", "_transforms"},
     {"config", "checkpoint", "interop", "plot"},
     {"_inspect"},
+    {"_step"},
     {"presets"},
-    {"_transforms", "schedules"},
-    {"_core"},
-    {"_base"},
+    {"_wrappers"},
+    {"_optimizers", "_links", "schedules"},
+    {"_protocol"},
+    {"_kernels", "_math"},
+    {"_tree"},
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
 FILES = sorted(PACKAGE.rglob("*.py"))

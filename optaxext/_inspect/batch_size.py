@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from optaxext._base.checks import check_count, check_positive, check_range, is_traced
+from optaxext._tree.checks import check_count, check_positive, check_range, is_traced
 
 _SHRINK_ABOVE, _GROW_BELOW = 1.1, 0.8
 _LARGEST_OVER_BASE = 4

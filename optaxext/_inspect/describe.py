@@ -8,16 +8,16 @@ import jax
 import optax
 from jax.sharding import NamedSharding
 
-from optaxext._base.axes import Axes, layout_of
-from optaxext._base.dtypes import is_trainable
-from optaxext._base.layout import Layout
-from optaxext._base.paths import Leaves
-from optaxext._base.states import find
 from optaxext._inspect.owners import owners
 from optaxext._inspect.report import LeafReport, Report
 from optaxext._inspect.traced_init import TracedInit, trace_init
-from optaxext._transforms.accumulate import AccumulateState
-from optaxext._transforms.fused_state import unfuse
+from optaxext._tree.axes import Axes, layout_of
+from optaxext._tree.dtypes import is_trainable
+from optaxext._tree.layout import Layout
+from optaxext._tree.paths import Leaves
+from optaxext._tree.states import find
+from optaxext._wrappers.accumulate.transformation import AccumulateState
+from optaxext._wrappers.fuse.state import unfuse
 
 _ADAM_COUNTER_BYTES = 4
 

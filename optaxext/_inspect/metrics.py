@@ -7,15 +7,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optaxext._base.boxes import unbox, unbox_tree
-from optaxext._base.dtypes import as_float
-from optaxext._base.states import find, require_state
-from optaxext._transforms.accumulate import AccumulateState
-from optaxext._transforms.adafactor import AdafactorState
-from optaxext._transforms.partition import GroupState, PartitionState, next_multiplier
-from optaxext._transforms.skip_spikes import SkipSpikesState
-from optaxext._transforms.warmup import ScaleByWarmupState
-from optaxext._transforms.window import Progress
+from optaxext._links.warmup import ScaleByWarmupState
+from optaxext._optimizers.adafactor import AdafactorState
+from optaxext._tree.boxes import unbox, unbox_tree
+from optaxext._tree.dtypes import as_float
+from optaxext._tree.states import find, require_state
+from optaxext._wrappers.accumulate.transformation import AccumulateState
+from optaxext._wrappers.accumulate.window import Progress
+from optaxext._wrappers.partition.transformation import GroupState, PartitionState, next_multiplier
+from optaxext._wrappers.skip_spikes import SkipSpikesState
 
 Entries = Iterator[tuple[str, jax.Array]]
 

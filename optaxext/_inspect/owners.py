@@ -6,8 +6,8 @@ from typing import Any
 import jax
 from jax.tree_util import DictKey, SequenceKey
 
-from optaxext._base.boxes import is_box, unbox
-from optaxext._base.paths import Leaves
+from optaxext._tree.boxes import is_box, unbox
+from optaxext._tree.paths import Leaves
 
 Keys = tuple[Any, ...]
 

@@ -7,9 +7,9 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from optaxext._base.boxes import is_box, unbox
-from optaxext._base.checks import is_traced
-from optaxext._base.paths import Leaves
+from optaxext._tree.boxes import is_box, unbox
+from optaxext._tree.checks import is_traced
+from optaxext._tree.paths import Leaves
 
 AnyMesh = Mesh | AbstractMesh
 

@@ -6,9 +6,9 @@ import jax
 import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from optaxext._base.checks import is_traced
 from optaxext._inspect.placement import is_split
 from optaxext._inspect.traced_init import TracedInit, explicit_copy, trace_init
+from optaxext._tree.checks import is_traced
 
 
 def state_shardings(tx: optax.GradientTransformation, params: Any) -> Any:

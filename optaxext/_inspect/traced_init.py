@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import jax
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
-from optaxext._base import scope
-from optaxext._base.boxes import rebox
-from optaxext._base.paths import Leaves
-from optaxext._base.transformation import as_transformation
 from optaxext._inspect.owners import owners
 from optaxext._inspect.placement import AnyMesh, context_mesh, is_split, placed_arrays
+from optaxext._protocol.inputs import as_transformation
+from optaxext._tree import scope
+from optaxext._tree.boxes import rebox
+from optaxext._tree.paths import Leaves
 
 Structs = Mapping[str, jax.ShapeDtypeStruct]
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from optaxext._core.spikes import BLANK
+from optaxext._math.spikes import BLANK
 from optaxext.checkpoint._hosts import to_numpy
 from optaxext.checkpoint._keys import Key, Keyed
 from optaxext.checkpoint._values import Entry, is_abstract, misfit

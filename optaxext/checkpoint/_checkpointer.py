@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from optaxext._base.checks import check_choice, check_count, check_flag, is_traced
+from optaxext._tree.checks import check_choice, check_count, check_flag, is_traced
 from optaxext.checkpoint._background import Background, interrupt_deferred
 from optaxext.checkpoint._folder import Folder
 from optaxext.checkpoint._hosts import is_primary

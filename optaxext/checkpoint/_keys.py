@@ -9,9 +9,9 @@ import jax
 import numpy as np
 import optax
 
-from optaxext._base.boxes import is_box, rebox, unbox
-from optaxext._base.paths import Leaves, key_name
-from optaxext._transforms.partition import PartitionState
+from optaxext._tree.boxes import is_box, rebox, unbox
+from optaxext._tree.paths import Leaves, key_name
+from optaxext._wrappers.partition.transformation import PartitionState
 
 DEFAULT_GROUP = "default"
 

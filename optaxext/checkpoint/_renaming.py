@@ -4,7 +4,7 @@ import collections
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from optaxext._base.paths import quote_paths
+from optaxext._tree.paths import quote_paths
 from optaxext.checkpoint._keys import WHOLE_FIELDS, Key
 
 

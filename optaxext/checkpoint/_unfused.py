@@ -4,8 +4,8 @@ from typing import Any
 
 import jax
 
-from optaxext._base.states import find, replace
-from optaxext._transforms.fused_state import FuseState, fuse_like, unfuse
+from optaxext._tree.states import find, replace
+from optaxext._wrappers.fuse.state import FuseState, fuse_like, unfuse
 from optaxext.checkpoint._hosts import to_numpy
 from optaxext.checkpoint._values import is_abstract, is_key
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import optax
 
-from optaxext._base.paths import Leaves
-from optaxext._base.transformation import Widening
-from optaxext._transforms.groups import assign
+from optaxext._protocol.inputs import Widening
+from optaxext._tree.paths import Leaves
+from optaxext._wrappers.partition.groups import assign
 from optaxext.config._calls import Call
 from optaxext.config._data import Budget, plain_copy
 from optaxext.config._groups import INHERITED, PARTITION_KEYS, Partition, read_partition, reader_for

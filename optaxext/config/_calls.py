@@ -12,10 +12,10 @@ from typing import Any
 import optax
 
 from optaxext import presets
-from optaxext._base.checks import float_dtype
-from optaxext._transforms.kahan import kahan_summation
-from optaxext._transforms.partition import partition
-from optaxext._transforms.stochastic_rounding import stochastic_rounding
+from optaxext._links.kahan import kahan_summation
+from optaxext._links.stochastic_rounding import stochastic_rounding
+from optaxext._tree.checks import float_dtype
+from optaxext._wrappers.partition.transformation import partition
 from optaxext.config import _values
 from optaxext.config._nodes import Node, blaming, show, suggest
 from optaxext.config._registry import Entry, Kind, is_known, look_up

@@ -7,8 +7,8 @@ from typing import Any
 
 import optax
 
-from optaxext._transforms.groups import Group, require_group
-from optaxext._transforms.partition import partition
+from optaxext._wrappers.partition.groups import Group, require_group
+from optaxext._wrappers.partition.transformation import partition
 from optaxext.config import _rates
 from optaxext.config._calls import Reader
 from optaxext.config._data import Budget, count_values

@@ -9,8 +9,8 @@ from typing import Any
 import optax
 
 from optaxext import presets, schedules
-from optaxext._base.checks import check_rate
-from optaxext._transforms.adafactor import adafactor
+from optaxext._optimizers.adafactor import adafactor
+from optaxext._tree.checks import check_rate
 from optaxext.config._calls import Call, Reader, takes_schedule
 from optaxext.config._nodes import ConfigError, Node, blaming, show, show_path
 

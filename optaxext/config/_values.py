@@ -9,12 +9,12 @@ from typing import Any
 
 import optax
 
-from optaxext._base.axes import Axes, AxesRules
-from optaxext._base.checks import check_range
-from optaxext._base.paths import Leaves
-from optaxext._base.selectors import Selector
-from optaxext._transforms.decay_mask import decayed_paths, require_mask_fits
-from optaxext._transforms.plateau import Plateau
+from optaxext._tree.axes import Axes, AxesRules
+from optaxext._tree.checks import check_range
+from optaxext._tree.masks import decayed_paths, require_mask_fits
+from optaxext._tree.paths import Leaves
+from optaxext._tree.selectors import Selector
+from optaxext._wrappers.partition.plateau import Plateau
 from optaxext.config._nodes import Node, blaming, show
 from optaxext.config._registry import is_name
 

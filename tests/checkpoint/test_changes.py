@@ -10,10 +10,10 @@ import optax
 import pytest
 
 import optaxext as ox
-from optaxext._base.states import find
-from optaxext._transforms.accumulate import AccumulateState
-from optaxext._transforms.adafactor import AdafactorState
-from optaxext._transforms.fused_state import unfuse
+from optaxext._optimizers.adafactor import AdafactorState
+from optaxext._tree.states import find
+from optaxext._wrappers.accumulate.transformation import AccumulateState
+from optaxext._wrappers.fuse.state import unfuse
 from tests.checkpoint.tools import abstract, assert_identical, saved, scrambled
 from tests.helpers import assert_close, assert_equal, random_tree
 

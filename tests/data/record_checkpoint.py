@@ -12,7 +12,7 @@ import numpy as np
 import optax
 
 import optaxext as ox
-from optaxext._transforms.fused_state import fuse_like, unfuse
+from optaxext._wrappers.fuse.state import fuse_like, unfuse
 
 
 def fresh_run():

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import optaxext as ox
-from optaxext._transforms.fused_state import fuse_like, unfuse
+from optaxext._wrappers.fuse.state import fuse_like, unfuse
 from tests.helpers import assert_close, assert_equal, gradients_like, random_tree, train
 
 pytestmark = pytest.mark.lenient  # Optax's Adam needs it

@@ -1,1 +1,0 @@
-"""Paths, selectors, Flax boxes, argument checks and dtypes."""

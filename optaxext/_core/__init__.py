@@ -1,1 +1,0 @@
-"""Array maths on one leaf. Nothing here knows about trees."""

@@ -1,0 +1,140 @@
+"""The choice between a kernel and XLA, put off until the program is lowered.
+
+A kernel cannot be partitioned, so in a program that spans devices it would gather its leaf. Tracing shows neither the
+platform nor Auto shardings, while lowering shows both the platform and the number of devices. Hence a primitive: it
+means `xla_statistics`, which also gives its types and derivatives, and it is lowered to a kernel where one can serve.
+"""
+
+import functools
+import importlib
+import math
+import warnings
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from optaxext._math import safe
+from optaxext._math.statistics import Normalizer, Statistics, average, xla_statistics
+from optaxext._tree.layout import Layout
+
+# Each module has `fits`, `is_stored_by_columns` and `square_sums`.
+KERNELS = {"tpu": "optaxext._kernels.tpu", "cuda": "optaxext._kernels.gpu"}
+
+# A narrower matrix would fill its blocks with padding.
+_MIN_SIDE = 128
+
+_statistics_p = Primitive("adafactor_statistics")
+_statistics_p.multiple_results = True
+
+
+def pallas_statistics(
+    grad: jax.Array, rows: jax.Array, cols: jax.Array, mix: jax.Array, eps: jax.Array, *, layout: Layout
+) -> Statistics:
+    """`xla_statistics`, from one read of `grad` wherever the leaf, the platform and the program allow."""
+    if not _suits(grad, layout):
+        return xla_statistics(grad, rows, cols, mix, eps, layout=layout)
+    return Statistics(*_statistics_p.bind(grad, rows, cols, mix, eps, layout=layout))
+
+
+def _suits(grad: jax.Array, layout: Layout) -> bool:
+    """Whether `grad` is a batch of large matrices as it lies in memory. Any other would have to be copied first."""
+    return (
+        grad.dtype in (jnp.float32, jnp.bfloat16)
+        and (layout.rows, layout.cols) == ((grad.ndim - 2,), (grad.ndim - 1,))
+        and not any(jax.export.is_symbolic_dim(size) for size in grad.shape)
+        and min(grad.shape[-2:]) >= _MIN_SIDE
+    )
+
+
+def _kernel_statistics(
+    kernel: ModuleType, grad: jax.Array, rows: jax.Array, cols: jax.Array, mix: jax.Array, eps: jax.Array
+) -> Statistics:
+    *batch, height, width = grad.shape
+    count = math.prod(batch)
+    sums = kernel.square_sums(grad.reshape(count, height, width), rows.reshape(count, height), mix, eps)
+    row_squares = sums[0].reshape(rows.shape) / width
+    col_squares, over_rows = (total.reshape(cols.shape) / height for total in sums[1:])
+    numbers = Normalizer(mix, eps)
+    rows, cols = average(rows, row_squares, numbers), average(cols, col_squares, numbers)
+    return Statistics(rows, cols, row_squares, col_squares, jnp.mean(safe.divide(over_rows, cols), -1))
+
+
+def _transposed_statistics(
+    kernel: ModuleType, grad: jax.Array, rows: jax.Array, cols: jax.Array, mix: jax.Array, eps: jax.Array
+) -> Statistics:
+    """The formula is symmetric, and the transpose of a matrix that is stored by columns moves nothing."""
+    cols, rows, col_squares, row_squares, relative = _kernel_statistics(kernel, grad.mT, cols, rows, mix, eps)
+    return Statistics(rows, cols, row_squares, col_squares, relative)
+
+
+def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, layout: Layout, platform: str) -> Any:
+    types: Sequence[Any] = ctx.avals_in
+    grad = types[0]
+    height, width = grad.shape[-2:]
+    kernel = _load_kernel(ctx, platform) if grad.size and _is_on_one_device(ctx) else None
+    by_columns = kernel is not None and kernel.is_stored_by_columns(height, width)
+    if kernel is None or not kernel.fits(height if by_columns else width):
+        return mlir.lower_fun(xla_statistics)(ctx, *operands, layout=layout)
+    statistics = _transposed_statistics if by_columns else _kernel_statistics
+    # On one device a sharding says nothing, and Pallas refuses types that carry one.
+    bare = ctx.replace(avals_in=[jax.core.ShapedArray(aval.shape, aval.dtype) for aval in types])
+    with jax.enable_x64(False):  # kernels index with 32 bits
+        return mlir.lower_fun(functools.partial(statistics, kernel))(bare, *operands)
+
+
+def _load_kernel(ctx: mlir.LoweringRuleContext, platform: str) -> ModuleType | None:
+    # jax.export refuses Triton's IR, which is not stable between versions.
+    if platform not in KERNELS or (platform == "cuda" and ctx.module_context.lowering_parameters.for_export):
+        return None
+    try:
+        return importlib.import_module(KERNELS[platform])
+    except ImportError as error:  # Pallas is experimental, and JAX plans to drop its Triton lowering
+        warnings.warn(f'backend="pallas" falls back to "xla" on {platform} with this JAX: {error}', stacklevel=1)
+        return None
+
+
+def _is_on_one_device(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether the program has one device, or this part lies in a `shard_map` over every axis of its mesh."""
+    context = ctx.module_context.axis_context
+    if isinstance(context, mlir.SPMDAxisContext):
+        return set(context.mesh.axis_names) == set(context.manual_axes)
+    return isinstance(context, mlir.ShardingContext) and context.num_devices == 1
+
+
+def _result_types(*operands: Any, layout: Layout) -> Sequence[Any]:
+    return jax.make_jaxpr(functools.partial(xla_statistics, layout=layout))(*operands).out_avals
+
+
+def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, layout: Layout) -> tuple[Statistics, Statistics]:
+    # A zero tangent is left out, not written out: times an overflowed factor it would give NaN.
+    moving = {index: tangent for index, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)}
+
+    def statistics(moved: dict[int, jax.Array]) -> Statistics:
+        return xla_statistics(*(moved.get(index, primal) for index, primal in enumerate(primals)), layout=layout)
+
+    return jax.jvp(statistics, ({index: primals[index] for index in moving},), (moving,))
+
+
+def _batch(operands: Sequence[jax.Array], axes: Sequence[int | None], *, layout: Layout) -> tuple[Any, list[int]]:
+    """Mapped gradients are one more stack. A sweep over the decay or eps takes XLA."""
+    (grad, rows, cols, mix, eps), (grad_axis, row_axis, col_axis, *number_axes) = operands, axes
+    leading = [0] * len(Statistics._fields)
+    if grad_axis != 0 or number_axes != [None, None]:
+        return jax.vmap(functools.partial(xla_statistics, layout=layout), tuple(axes))(*operands), leading
+    grad, rows, cols = jax.vmap(lambda *same: same, (grad_axis, row_axis, col_axis))(grad, rows, cols)
+    stacked = Layout(grad.ndim, (grad.ndim - 2,), (grad.ndim - 1,))
+    return _statistics_p.bind(grad, rows, cols, mix, eps, layout=stacked), leading
+
+
+_statistics_p.def_impl(xla_statistics)
+_statistics_p.def_abstract_eval(_result_types)
+ad.primitive_jvps[_statistics_p] = _jvp
+batching.primitive_batchers[_statistics_p] = _batch
+mlir.register_lowering(_statistics_p, mlir.lower_fun(xla_statistics))
+for _platform in ("cpu", "cuda", "tpu"):
+    mlir.register_lowering(_statistics_p, functools.partial(_lower, platform=_platform), platform=_platform)

@@ -1,0 +1,1 @@
+"""Stages for a chain, one leaf rule a file."""

@@ -1,0 +1,1 @@
+"""Maths on arrays. Nothing here knows about parameter trees."""

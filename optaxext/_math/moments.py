@@ -1,0 +1,124 @@
+"""Adafactor's second moments, and the gradient divided by their root.
+
+The normalized gradient is never stored. Its RMS is a weighted sum of g^2, and the clip, the rate and the parameter
+scale are folded into the row factor, so the result is one product that XLA fuses with `optax.apply_updates`.
+
+A moment ignores squares that overflow, since absorbing them would stall its layer for millions of steps. An update
+that cannot be computed for that reason follows the gradient's sign instead.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from optaxext._math import safe
+from optaxext._math.reads import abs_square, mean_over, read_apart, reduce_in_one_call, scale, spread
+from optaxext._math.statistics import Normalizer, Statistics, average, in_range, xla_statistics
+from optaxext._tree.dtypes import widen
+from optaxext._tree.layout import Layout
+
+# (rows, cols) for a factored leaf and (full,) for any other, without the axes that they average over.
+Moments = tuple[jax.Array, ...]
+
+
+def normalize(
+    grad: jax.Array, moments: Moments, numbers: Normalizer, gain: jax.Array, layout: Layout, backend: str = "xla"
+) -> tuple[jax.Array, Moments]:
+    """`gain` times the normalized and clipped gradient, and the new moments. `gain` has one value a layer."""
+    if not layout.factored:
+        update, moments = _normalize_full(grad, moments[0], numbers, gain, layout)
+    elif max(layout.rows) < max(layout.cols):
+        update, moments = _normalize_factored(grad, moments, numbers, gain, layout, backend)
+    else:
+        # The formula is symmetric, and XLA:CPU is ten times as fast with weights along the last axis.
+        transposed = Layout(layout.ndim, layout.cols, layout.rows, layout.stack)
+        update, moments = _normalize_factored(grad, moments[::-1], numbers, gain, transposed, backend)
+        moments = moments[::-1]
+    size = gain if numbers.threshold is None else gain * jnp.minimum(1.0, numbers.threshold)
+    # 0 * grad lets an infinite gradient show as NaN, as it does in every other optimizer.
+    by_sign = scale(jnp.sign(widen(grad)) + 0 * widen(grad), spread(size, layout.stack, layout.axes))
+    return jnp.where(jnp.isfinite(update), update, by_sign), moments
+
+
+def _normalize_factored(
+    grad: jax.Array, moments: Moments, numbers: Normalizer, gain: jax.Array, layout: Layout, backend: str
+) -> tuple[jax.Array, Moments]:
+    rows, cols, row_squares, col_squares, relative = _statistics_of(backend)(
+        grad, moments[0], moments[1], numbers.mix, numbers.eps, layout=layout
+    )
+    mean = mean_over(rows, layout.rows, layout.row_axes)
+
+    # R / mean(R) underflows for a zero row, so the two roots are taken apart.
+    row_factor, col_factor = safe.rsqrt(rows), safe.rsqrt(cols)
+    if numbers.threshold is None:
+        row_factor, col_factor = _void_if_stale(row_factor, row_squares), _void_if_stale(col_factor, col_squares)
+    if numbers.floor is not None:
+        row_factor *= spread(jnp.sqrt(jnp.maximum(mean, numbers.floor)), layout.matrix_axes, layout.row_axes)
+        return _floored(grad, row_factor, col_factor, numbers, gain, layout), (rows, cols)
+
+    if numbers.threshold is not None:
+        by_matrix = relative * mean
+        gain = gain * _clip_factor(mean_over(by_matrix, layout.within_layer, layout.matrix_axes), numbers.threshold)
+    by_matrix = jnp.sqrt(mean) * spread(gain, layout.stack, layout.matrix_axes)
+    row_factor *= spread(by_matrix, layout.matrix_axes, layout.row_axes)
+    update = scale(widen(grad), spread(col_factor, layout.col_axes, layout.axes))
+    return scale(update, spread(row_factor, layout.row_axes, layout.axes)), (rows, cols)
+
+
+def _statistics_of(backend: str) -> Callable[..., Statistics]:
+    if backend != "pallas":
+        return xla_statistics
+    from optaxext._kernels.dispatch import pallas_statistics  # loads parts of Pallas, so only on request
+
+    return pallas_statistics
+
+
+def _floored(
+    grad: jax.Array, row_factor: jax.Array, col_factor: jax.Array, numbers: Normalizer, gain: jax.Array, layout: Layout
+) -> jax.Array:
+    """PyTorch bounds each entry's factor, so the RMS does not split into rows and columns."""
+    assert numbers.floor is not None
+    operands = (row_factor, col_factor, safe.rsqrt(safe.above_zero(numbers.floor**2)))
+
+    def normalized(g: jax.Array, by_row: jax.Array, by_col: jax.Array, largest: jax.Array) -> jax.Array:
+        factor = spread(by_row, layout.row_axes, layout.axes) * spread(by_col, layout.col_axes, layout.axes)
+        return scale(g, jnp.minimum(factor, largest))
+
+    def row_squares(*arrays: jax.Array) -> jax.Array:
+        return mean_over(abs_square(normalized(*read_apart(2, *arrays))), layout.cols)
+
+    if numbers.threshold is not None:
+        by_row = reduce_in_one_call(row_squares, grad, *operands)
+        gain = gain * _clip_factor(mean_over(by_row, layout.within_layer, layout.row_axes), numbers.threshold)
+    return scale(normalized(widen(grad), *operands), spread(gain, layout.stack, layout.axes))
+
+
+def _normalize_full(
+    grad: jax.Array, old: jax.Array, numbers: Normalizer, gain: jax.Array, layout: Layout
+) -> tuple[jax.Array, Moments]:
+    squares = abs_square(widen(grad))
+    full = average(old, squares, numbers)
+    least = () if numbers.floor is None else (numbers.floor**2,)
+
+    def floored(moment: jax.Array, *least: jax.Array) -> jax.Array:
+        return jnp.maximum(moment, *least) if least else moment
+
+    factor = safe.rsqrt(floored(full, *least))
+    if numbers.threshold is None:
+        factor = _void_if_stale(factor, squares)
+    else:
+        g, *moment = read_apart(0, grad, full, *least)
+        by_layer = mean_over(safe.divide(abs_square(g), floored(*moment)), layout.within_layer)
+        gain = gain * _clip_factor(by_layer, numbers.threshold)
+    return scale(scale(widen(grad), factor), spread(gain, layout.stack, layout.axes)), (full,)
+
+
+def _clip_factor(mean_square: jax.Array, threshold: jax.Array) -> jax.Array:
+    """1 / max(1, rms / threshold), or NaN if the RMS overflowed."""
+    return jax.lax.rsqrt(jnp.maximum(1.0, mean_square / threshold**2) + 0 * mean_square)
+
+
+def _void_if_stale(factor: jax.Array, squares: jax.Array) -> jax.Array:
+    """With no clip to bound it, an update must not use a moment that ignored this gradient."""
+    return jnp.where(in_range(squares), factor, jnp.nan)

@@ -1,0 +1,68 @@
+"""Norms that are right for every finite input, although its squares may overflow."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from optaxext._math import safe
+from optaxext._math.control import branch
+from optaxext._math.reads import abs_square, mean_over, mean_square, read_apart, scale
+from optaxext._tree.dtypes import as_float, statistics_dtype, widen
+
+# An optimizer may reduce the same gradient in the same program, with readers 0 to 2.
+_NORM_READER, _SHRUNK_READER = 3, 4
+
+
+def rms(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """The root mean square over `axes`."""
+    plain = mean_square(x, axes)
+    shrink = _shrink_factor(x)
+    shrunk = mean_over(abs_square(_shrunk(x)), axes)
+    return jnp.where(jnp.isfinite(plain), safe.sqrt(plain), safe.sqrt(shrunk) / shrink)
+
+
+def global_norm(arrays: Sequence[jax.Array]) -> jax.Array:
+    """The norm of all `arrays` as one vector. It is not finite only if one of their entries is not."""
+    plain = _total([jnp.sum(abs_square(read_apart(_NORM_READER, array)[0])) for array in arrays])
+    shrink = _shrink_factor(plain)
+
+    def rescaled() -> jax.Array:
+        factors = [_shrink_factor(array) for array in arrays]
+        norms = [safe.sqrt(jnp.sum(abs_square(_shrunk(array)))) for array in arrays]
+        root = safe.sqrt(_total([(as_float(n) * (shrink / f)) ** 2 for n, f in zip(norms, factors, strict=True)]))
+        return jnp.where(jnp.isfinite(root), jnp.minimum(root / shrink, jnp.finfo(root.dtype).max), root)
+
+    return branch(jnp.isfinite(plain), lambda: safe.sqrt(plain), rescaled)
+
+
+def limit_norm(x: jax.Array, norm: jax.Array, limit: jax.Array) -> jax.Array:
+    """x / max(1, norm / limit), in two factors, since that quotient may underflow where `x` is huge."""
+    is_over = ~(norm <= limit)
+    inverse_root = safe.rsqrt(jnp.where(is_over, norm, 1.0))
+    return scale(scale(x, jnp.where(is_over, inverse_root, 1.0)), jnp.where(is_over, inverse_root * limit, 1.0))
+
+
+def all_finite(arrays: Sequence[jax.Array]) -> jax.Array:
+    """Whether every entry is finite. `isfinite(x).all()` would store a mask; a shrunken sum stores nothing."""
+    sums = [jnp.sum(_shrunk(array)) for array in arrays]
+    return jnp.isfinite(_total([jnp.abs(total) for total in sums]))
+
+
+def _total(scalars: Sequence[jax.Array]) -> jax.Array:
+    return jnp.sum(jnp.stack([as_float(scalar) for scalar in scalars])) if scalars else as_float(0)
+
+
+def _shrunk(x: jax.Array) -> jax.Array:
+    factor = jnp.asarray(_shrink_factor(x), statistics_dtype(x))
+    if x.size == 1:
+        # For one number XLA would rewrite (x c)^2 as x^2 c^2, which is infinity times zero.
+        return lax.optimization_barrier(scale(widen(x), factor))
+    # The factor is read apart too: XLA:CPU stores a broadcast constant that two leaves of one shape share.
+    return scale(*read_apart(_SHRUNK_READER, x, factor))
+
+
+def _shrink_factor(x: jax.Array) -> float:
+    """A power of two after which 2^40 squares of the largest finite number can be summed."""
+    return 2.0 ** -(jnp.finfo(statistics_dtype(x)).maxexp // 2 + 20)

@@ -1,0 +1,83 @@
+"""Reductions that read their array in place, and store nothing of its size."""
+
+import math
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
+
+from optaxext._tree.dtypes import widen
+
+# Below this many entries, a stored square stays in the cache and costs less than a barrier does to compile.
+_MIN_SEPARATE_SIZE = 2**13
+# Below this many entries, a call costs more to compile than it saves.
+_MIN_CALL_SIZE = 2**18
+
+Sums = TypeVar("Sums")
+
+
+def read_apart(reader: int, *arrays: jax.Array) -> tuple[jax.Array, ...]:
+    """`arrays` at float32 or wider, as a read that shares no work with those of another `reader`.
+
+    XLA:CPU fuses a cast, a broadcast or a square into a reduction only while nothing else uses it; once shared, it is
+    written to memory. Accelerators share one read between reductions, so there the barrier would cost a pass.
+    """
+    if arrays[0].size >= _MIN_SEPARATE_SIZE:
+        # Repeats keep equal barriers from being merged. A constant tag would not do: XLA drops it.
+        arrays = lax.platform_dependent(
+            *arrays,
+            cpu=lambda *same: lax.optimization_barrier((same, same[:1] * reader))[0],
+            default=lambda *same: same,
+        )
+    return tuple(widen(array) for array in arrays)
+
+
+def reduce_in_one_call(reductions: Callable[..., Sums], array: jax.Array, *others: jax.Array) -> Sums:
+    """`reductions(array, *others)`, which on a CPU is a call that XLA may not inline.
+
+    The reductions then run back to back, while `array` is in the cache. Nor can they be fused with a reduction of their
+    results, which under JAX 0.12 takes 15 times as long on a tall matrix.
+    """
+    if array.size < _MIN_CALL_SIZE:
+        return reductions(array, *others)
+    return lax.platform_dependent(
+        array,
+        *others,
+        cpu=lambda *same: set_xla_metadata(jax.jit(reductions)(*same), inlineable="false"),
+        default=reductions,
+    )
+
+
+def abs_square(x: jax.Array) -> jax.Array:
+    """|x|^2, real for complex `x` too."""
+    return jnp.square(x.real) + jnp.square(x.imag) if jnp.iscomplexobj(x) else jnp.square(x)
+
+
+def count_over(x: jax.Array, axes: tuple[int, ...]) -> float:
+    """What a sum over `axes` is divided by to give the mean: 1 if there is nothing."""
+    return float(max(1, math.prod(x.shape[axis] for axis in axes)))
+
+
+def mean_over(x: jax.Array, axes: tuple[int, ...], present: tuple[int, ...] | None = None) -> jax.Array:
+    """The mean over a leaf's `axes`, or 0 if there is nothing. `present` lists the leaf's axes that `x` still has."""
+    own = axes if present is None else tuple(index for index, axis in enumerate(present) if axis in axes)
+    return jnp.sum(x, own) / count_over(x, own) if own else x
+
+
+def mean_square(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """The mean of |x|^2 over `axes`."""
+    return mean_over(abs_square(read_apart(0, x)[0]), axes)
+
+
+def spread(x: jax.Array, present: tuple[int, ...], wanted: tuple[int, ...]) -> jax.Array:
+    """`x`, which has a leaf's axes `present` or is a scalar, ready to broadcast against its axes `wanted`."""
+    missing = [index for index, axis in enumerate(wanted) if axis not in present]
+    return jnp.expand_dims(x, missing) if x.ndim and missing else x
+
+
+def scale(x: jax.Array, factor: jax.Array) -> jax.Array:
+    """`x` times a real factor, under strict dtype promotion too."""
+    return x * jnp.asarray(factor, x.dtype)

@@ -1,0 +1,1 @@
+"""Whole optimizers, one leaf rule a file."""

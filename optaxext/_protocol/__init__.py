@@ -1,0 +1,1 @@
+"""The leaf rule and its driver, how a wrapper calls what it wraps, and what a state says of itself."""

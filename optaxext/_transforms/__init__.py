@@ -1,1 +1,0 @@
-"""One Optax transformation a file: its state, init and update."""

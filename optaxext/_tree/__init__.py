@@ -1,0 +1,1 @@
+"""Paths, selectors, Flax boxes, axes, dtypes and argument checks."""

@@ -1,0 +1,143 @@
+"""Which axes of a leaf are rows, columns and stacked layers.
+
+Optax guesses from sizes alone, so layers stacked for `scan` share one clip and one scale, and an attention kernel
+split into heads is not factored. Naming the roles gives each leaf what it would get as a plain matrix.
+"""
+
+import dataclasses
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+from optaxext._tree.checks import check_count, check_flag, is_traced
+from optaxext._tree.layout import Layout
+from optaxext._tree.selectors import Selector, check_selector, matches, require_match
+
+AxisSpec = int | tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Axes:
+    """The roles of a leaf's axes in Adafactor.
+
+    By default the two largest axes are factored when both reach `min_size`. Vectors are never factored. Axes with no
+    role keep separate factors, but share one clip and one parameter scale.
+
+    ```python
+    import optaxext as ox
+
+    tx = ox.adafactor(1e-2, axes={"**/query/kernel": ox.Axes(rows=0, cols=(1, 2)), "blocks/**": ox.Axes(stack=0)})
+    ```
+
+    Args:
+        rows: The axis or axes that count as rows, whatever their size. Negative axes count from the end.
+        cols: The same for columns. Give both or neither.
+        stack: Axes that hold separate layers or experts. Each slice is treated as a leaf of its own.
+        min_size: The size that both axes must reach to be factored by default.
+        factored: False keeps a full second moment.
+    """
+
+    rows: AxisSpec | None = None
+    cols: AxisSpec | None = None
+    stack: AxisSpec = ()
+    _: dataclasses.KW_ONLY
+    min_size: int = 128
+    factored: bool = True
+
+    def __post_init__(self) -> None:
+        roles = {name: _as_tuple(name, getattr(self, name)) for name in ("rows", "cols", "stack")}
+        if bool(roles["rows"]) != bool(roles["cols"]) or () in (self.rows, self.cols):
+            raise ValueError(f"Axes needs both rows and cols, or neither; got rows={self.rows}, cols={self.cols}.")
+        named = [axis for axes in roles.values() for axis in axes]
+        if len(set(named)) < len(named):
+            raise ValueError(f"rows, cols and stack must not repeat an axis, got {self}. Give each axis one role.")
+        check_count("min_size", self.min_size)
+        check_flag("factored", self.factored)
+        for name, axes in roles.items():
+            if isinstance(getattr(self, name), list):
+                object.__setattr__(self, name, axes)
+
+
+AxesRules = Axes | Mapping[Any, Axes]
+
+
+def check_axes(axes: AxesRules) -> None:
+    """Requires one `Axes`, or a mapping from selector to `Axes`."""
+    if isinstance(axes, Axes):
+        return
+    if not (isinstance(axes, Mapping) and all(isinstance(rule, Axes) for rule in axes.values())):
+        raise ValueError(
+            f"axes must be an Axes or a mapping from selector to Axes, got {axes!r}. "
+            'Pass, say, Axes(stack=0) or {"blocks/**": Axes(stack=0)}.'
+        )
+    for selector in axes:
+        check_selector("Each key of axes", selector)
+
+
+def require_rules_match(axes: AxesRules, leaves: Mapping[str, Any]) -> None:
+    """Raises if a rule selects nothing, or does not fit a leaf that it selects."""
+    for selector in _rules(axes):
+        require_match("A rule in axes", selector, leaves)
+    for path, leaf in leaves.items():
+        layout_of(axes, path, leaf)
+
+
+def layout_of(axes: AxesRules, path: str, leaf: Any, *, was_factored: bool | None = None) -> Layout:
+    """The layout of one leaf. `was_factored`, read from the state, stands in for a traced `min_size`."""
+    rule = _rule_for(axes, path, leaf)
+    stack = _resolve(rule, "stack", path, leaf.shape)
+    free = [axis for axis in range(len(leaf.shape)) if axis not in stack]
+    if not rule.factored or len(free) < 2 or 0 in leaf.shape:
+        return Layout(len(leaf.shape), stack=stack)
+    if rule.rows is not None:
+        rows, cols = (_resolve(rule, role, path, leaf.shape) for role in ("rows", "cols"))
+        if len({*rows, *cols, *stack}) < len(rows + cols + stack):
+            raise ValueError(f'{rule} gives one axis of "{path}" {leaf.shape} two roles. Add a rule for that leaf.')
+        # The formula is symmetric. One order keeps a square leaf's stored factors from being read crosswise.
+        return Layout(len(leaf.shape), min(rows, cols), max(rows, cols), stack)
+    second, largest = sorted(free, key=lambda axis: leaf.shape[axis])[-2:]
+    if not _is_large_enough(leaf.shape[second], rule.min_size, was_factored):
+        return Layout(len(leaf.shape), stack=stack)
+    return Layout(len(leaf.shape), (min(second, largest),), (max(second, largest),), stack)
+
+
+def _is_large_enough(size: int, min_size: int, was_factored: bool | None) -> bool:
+    if not is_traced(min_size):
+        return bool(size >= min_size)
+    if was_factored is None:
+        raise ValueError(
+            "min_size (min_dim_size_to_factor in a preset) fixes the shape of the state, so init needs its value. "
+            "Call init outside jit, or name that argument in the static_args of optax.inject_hyperparams."
+        )
+    return was_factored
+
+
+def _rules(axes: AxesRules) -> Mapping[Selector, Axes]:
+    return {} if isinstance(axes, Axes) else axes
+
+
+def _rule_for(axes: AxesRules, path: str, leaf: Any) -> Axes:
+    if isinstance(axes, Axes):
+        return axes
+    return next((rule for selector, rule in axes.items() if matches(selector, path, leaf)), _DEFAULT)
+
+
+def _resolve(rule: Axes, role: str, path: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    axes = _as_tuple(role, getattr(rule, role))
+    resolved = {axis % len(shape) for axis in axes if -len(shape) <= axis < len(shape)}
+    if len(resolved) < len(axes):
+        raise ValueError(
+            f'Axes has {role}={getattr(rule, role)}, which does not fit "{path}" of shape {shape}. '
+            "Pass axes={selector: Axes(...)} to apply the rule only to the leaves that it suits."
+        )
+    return tuple(sorted(resolved))
+
+
+def _as_tuple(role: str, value: Any) -> tuple[int, ...]:
+    axes = () if value is None else tuple(value) if isinstance(value, list | tuple) else (value,)
+    if not all(isinstance(axis, numbers.Integral) and not isinstance(axis, bool) for axis in axes):
+        raise ValueError(f"{role} must be an axis or a tuple of axes, got {value!r}. Pass integers, such as (1, 2).")
+    return tuple(map(int, axes))
+
+
+_DEFAULT = Axes()

@@ -1,0 +1,1 @@
+"""Gradient accumulation, and the rules that close its windows."""

@@ -1,0 +1,137 @@
+"""The bookkeeping of accumulation: whether a micro-batch counts, and whether it closes the window.
+
+Everything here is a scalar. With an `axis_name` the devices agree on all of it through one small sum.
+"""
+
+import dataclasses
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from optaxext._math.control import choose
+from optaxext._math.norms import all_finite
+from optaxext._tree.checks import check_range, is_traced
+from optaxext._tree.dtypes import as_float
+from optaxext._tree.sharding import make_varying
+from optaxext._wrappers.accumulate.micro_batch import MicroBatch, Rule, ask, tell_closed
+
+_REMEMBERED_WINDOWS = 128
+
+
+class Progress(NamedTuple):
+    """What `metrics` reports. It is the same on every device."""
+
+    steps: jax.Array
+    batches: jax.Array
+    skipped: jax.Array
+    stepped: jax.Array
+    windows: jax.Array  # the latest lengths, newest first, and 0 where there is none yet
+    readings: dict[str, jax.Array]  # the rule's own metrics
+
+
+class Window(NamedTuple):
+    """The open window. With an `axis_name`, `weight` and `rule` are each device's own."""
+
+    size: jax.Array
+    weight: jax.Array
+    rule: Any
+
+
+class Verdict(NamedTuple):
+    """What becomes of one micro-batch."""
+
+    counts: jax.Array  # on this device
+    share: jax.Array  # of this device's mean
+    closes: jax.Array
+    dropped: jax.Array
+    accepted: jax.Array
+    window: Window  # with this micro-batch in it
+
+
+def init_window(rule: Rule, axes: tuple[Hashable, ...]) -> tuple[Window, Progress]:
+    rule_state = jax.tree.map(jnp.asarray, rule.init())
+    steps, batches, skipped, size = (jnp.zeros((), jnp.int32) for _ in range(4))
+    windows, readings = jnp.zeros(_REMEMBERED_WINDOWS, jnp.int32), _readings(rule, rule_state, ())
+    progress = Progress(steps, batches, skipped, jnp.zeros((), bool), windows, readings)
+    return Window(size, *device_local((as_float(0), rule_state), axes)), progress
+
+
+def device_local(tree: Any, axes: tuple[Hashable, ...]) -> Any:
+    """`tree`, typed as differing between devices if this is inside their `shard_map`."""
+    bound = set(axes) & set(jax.sharding.get_abstract_mesh().manual_axes)
+    return jax.tree.map(lambda leaf: make_varying(leaf, bound), tree)
+
+
+def as_weight(weight: Any) -> jax.Array:
+    if isinstance(weight, str | None) or jnp.ndim(weight):
+        raise ValueError(f"weight must be one number, got {weight!r}. Pass the micro-batch's count of tokens, say.")
+    if not is_traced(weight) and weight < 0:
+        check_range("weight", weight, 0, hint="Pass what the loss was averaged over.")
+    return as_float(weight)
+
+
+def judge(
+    rule: Rule, window: Window, batch: MicroBatch, flush: Any, *, emit: bool, axes: tuple[Hashable, ...]
+) -> Verdict:
+    """Guards the micro-batch, asks the rule, and lets the devices vote."""
+    has_weight = (batch.weight > 0) & jnp.isfinite(window.weight + batch.weight)
+    is_bad = has_weight & ~all_finite(list(batch.grads.values()))
+    # The rule runs even on a micro-batch that is then ignored, and must not divide by its weight of 0.
+    weight = jnp.where(has_weight, batch.weight, 1)
+    is_done, observed = ask(rule, window.rule, dataclasses.replace(batch, weight=weight))
+    objects = has_weight & ~is_done
+
+    votes = [has_weight, is_bad, ~has_weight & (batch.weight != 0), objects, flush, window.size > 0]
+    any_weight, any_bad, any_bad_weight, any_objects, any_flush, was_open = _anywhere(votes, axes)
+    dropped = any_bad_weight | (any_bad & (not emit))
+    accepted = any_weight & ~dropped
+    counts = accepted & has_weight
+    closes = (accepted & (any_bad | ~any_objects)) | (any_flush & (accepted | was_open))
+
+    total = window.weight + weight
+    rule_state = choose(counts & ~any_bad, observed, window.rule)
+    new = Window(jnp.where(accepted, batch.k, window.size), jnp.where(counts, total, window.weight), rule_state)
+    share = jnp.where(window.weight > 0, weight / total, 1)
+    return Verdict(counts, share + _zero_after(is_done, observed), closes, dropped, accepted, new)
+
+
+def advance(rule: Rule, verdict: Verdict, progress: Progress, axes: tuple[Hashable, ...]) -> tuple[Window, Progress]:
+    """The window and the counters that the next micro-batch meets."""
+
+    def count(counter: jax.Array, flag: jax.Array) -> jax.Array:
+        return jnp.where(flag, optax.safe_increment(counter), counter)
+
+    window, closes = verdict.window, verdict.closes
+    windows = jnp.where(closes, jnp.concatenate([window.size[None], progress.windows[:-1]]), progress.windows)
+    closed = tell_closed(rule, window.rule)
+    window = choose(closes, Window(jnp.zeros_like(window.size), as_float(0), closed), window)
+    return window, Progress(
+        steps=count(progress.steps, closes),
+        batches=count(progress.batches, verdict.accepted),
+        skipped=count(progress.skipped, verdict.dropped),
+        stepped=closes,
+        windows=windows,
+        readings=_readings(rule, window.rule, axes),
+    )
+
+
+def _anywhere(flags: list[Any], axes: tuple[Hashable, ...]) -> jax.Array:
+    votes = jnp.stack([jnp.asarray(flag, jnp.int32) for flag in flags])
+    return (lax.psum(device_local(votes, axes), axes) if axes else votes) > 0
+
+
+def _readings(rule: Rule, state: Any, axes: tuple[Hashable, ...]) -> dict[str, jax.Array]:
+    own: Mapping[str, Any] = rule.metrics(state) if hasattr(rule, "metrics") else {}
+    readings = {name: jnp.copy(as_float(value)) for name, value in own.items()}
+    return lax.pmean(device_local(readings, axes), axes) if axes and readings else readings
+
+
+def _zero_after(*results: Any) -> jax.Array:
+    """A 0 that XLA cannot have before `results`. Unless the buffer's overwrite waits for the rule, it is copied."""
+    leaves = map(jnp.asarray, jax.tree.leaves(results))
+    numbers = [leaf for leaf in leaves if not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)]
+    return 0 * sum((as_float(jnp.any(leaf)) for leaf in numbers), as_float(0))

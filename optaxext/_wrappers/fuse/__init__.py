@@ -1,0 +1,1 @@
+"""Small leaves, stacked so that they step together."""

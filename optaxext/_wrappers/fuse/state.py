@@ -1,0 +1,76 @@
+"""How `fuse` stores its inner state. The state names its own rows, so it can be unstacked without the optimizer."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from optaxext._tree.boxes import rebox, unbox
+from optaxext._tree.paths import Leaves
+from optaxext._tree.states import replace
+from optaxext._wrappers.fuse.stacks import Row, stack, take
+
+
+class FuseState(NamedTuple):
+    """`inner` has None where a leaf lives in a stack. `rows[name]` has a key "<row> <path in inner>" for each."""
+
+    stacks: dict[str, jax.Array]
+    rows: dict[str, dict[str, None]]
+    inner: Any
+
+
+def fold(state: Any, stacked: Mapping[str, Sequence[str]]) -> FuseState:
+    """`state`, with the leaves at each of these lists of paths kept as one stack."""
+    leaves = Leaves.of(state)
+    stacks = {name: stack([unbox(leaves.nodes[path]) for path in paths]) for name, paths in stacked.items()}
+    rows = {name: {f"{row} {path}": None for row, path in enumerate(paths)} for name, paths in stacked.items()}
+    moved = {path for paths in stacked.values() for path in paths}
+    rest = [None if path in moved else node for path, node in leaves.nodes.items()]
+    return FuseState(stacks, rows, jax.tree.unflatten(leaves.treedef, rest))
+
+
+def read_leaves(state: FuseState) -> tuple[Any, dict[str, Any]]:
+    """The inner state's structure, and its nodes by path: a `Row` for each stacked one, and None for a true None."""
+    leaves = Leaves.of(state.inner)
+    nodes = dict(leaves.nodes)
+    for name, array in state.stacks.items():
+        whole = unbox(array)
+        nodes.update({path: Row(whole, row) for row, path in enumerate(_row_paths(state, name))})
+    return leaves.treedef, nodes
+
+
+def write_leaves(state: FuseState, values: Mapping[str, Any]) -> FuseState:
+    """`state`, in its own layout and boxes, holding `values`: an array or a `Row` for each path."""
+    leaves = Leaves.of(state.inner)
+    rest = [node if node is None else rebox(node, take(values[path])) for path, node in leaves.nodes.items()]
+    stacks = {
+        name: rebox(old, stack([values[path] for path in _row_paths(state, name)]))
+        for name, old in state.stacks.items()
+    }
+    return FuseState(stacks, state.rows, jax.tree.unflatten(leaves.treedef, rest))
+
+
+def unfuse(tree: Any) -> Any:
+    """`tree` with every `FuseState` replaced by the state that its inner optimizer would have alone."""
+
+    def unfolded(state: FuseState) -> Any:
+        treedef, nodes = read_leaves(state)
+        return jax.tree.unflatten(treedef, map(take, nodes.values()))
+
+    return replace(tree, FuseState, unfolded)
+
+
+def fuse_like(like: Any, unfused: Any) -> Any:
+    """The inverse of `unfuse`: the values of `unfused`, stacked as they are in `like`."""
+
+    def refolded(old: Any, new: Any) -> Any:
+        if not isinstance(old, FuseState):
+            return new
+        return write_leaves(old, {path: unbox(node) for path, node in Leaves.of(new).nodes.items()})
+
+    return jax.tree.map(refolded, like, unfused, is_leaf=lambda node: isinstance(node, FuseState))
+
+
+def _row_paths(state: FuseState, name: str) -> list[str]:
+    rows = (key.split(" ", 1) for key in state.rows[name])
+    return [path for _, path in sorted((int(row), path) for row, path in rows)]

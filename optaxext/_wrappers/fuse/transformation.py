@@ -1,0 +1,226 @@
+"""Fusion: one run of the inner optimizer for each bucket of small leaves that it treats alike.
+
+`inner` is traced on the real tree, so it sees true paths, shapes and masks. Only the traced program is batched.
+"""
+
+import collections
+import contextlib
+import dataclasses
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optaxext._protocol.inputs import Inputs, Widening, as_transformation, read_inputs
+from optaxext._protocol.wrapping import dense_gradients, updates_tree
+from optaxext._tree import scope
+from optaxext._tree.boxes import is_box, unbox
+from optaxext._tree.checks import static_count
+from optaxext._tree.dtypes import cast_like
+from optaxext._tree.paths import Leaves
+from optaxext._wrappers.fuse.leaf_programs import (
+    LeafProgram,
+    MixesLeavesError,
+    Program,
+    leaf_programs,
+    run,
+    split_by_leaf,
+    split_off_tails,
+)
+from optaxext._wrappers.fuse.stacks import Row, abstract, explicit_spec, stack, take, take_all
+from optaxext._wrappers.fuse.state import FuseState, fold, read_leaves, write_leaves
+
+# The gradients, the parameters (or None) and the inner state, each by path.
+Arguments = tuple[dict[str, Any], dict[str, Any] | None, dict[str, Any]]
+FlatStep = Callable[..., tuple[dict[str, Any], dict[str, Any]]]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Limits:
+    leaves: int
+    bucket_bytes: int
+    leaf_bytes: int
+
+
+def fuse(
+    inner: optax.GradientTransformation,
+    *,
+    window_size: int = 32,
+    memory_threshold: int = 100 * 2**20,
+    max_leaf_bytes: int = 2**17,
+) -> optax.GradientTransformationExtraArgs:
+    """Stacks small leaves that `inner` treats alike, so that it compiles and runs once a bucket. No result changes.
+
+    `inner` must treat each leaf on its own. Put whatever couples leaves, such as a global-norm clip, `accumulate` or
+    `skip_spikes`, outside.
+
+    ```python
+    import optax, optaxext as ox
+
+    tx = optax.chain(optax.clip_by_global_norm(1.0), ox.fuse(optax.adamw(1e-3)))
+    ```
+
+    Args:
+        inner: Any transformation that does not mix leaves.
+        window_size: The most leaves in a bucket.
+        memory_threshold: The most bytes of parameters in a bucket.
+        max_leaf_bytes: Larger leaves are left as they are.
+    """
+    wrapped = as_transformation("inner", inner)
+    limits = _Limits(
+        static_count("window_size", window_size, 1),
+        static_count("memory_threshold", memory_threshold, 1, 2**62, hint="Pass a number of bytes."),
+        static_count("max_leaf_bytes", max_leaf_bytes, 0, 2**62, hint="Pass a number of bytes."),
+    )
+
+    def init(params: optax.Params) -> FuseState:
+        leaves = Leaves.of(params)
+        with scope.whole_tree(leaves.bare):
+            state = wrapped.init(leaves.only(leaves.arrays))
+            return fold(state, _plan_stacks(wrapped, leaves, state, limits))
+
+    def update(
+        updates: optax.Updates, state: FuseState, params: optax.Params = None, **extra: Any
+    ) -> tuple[optax.Updates, FuseState]:
+        inputs = read_inputs(updates, params)
+        layout = inputs.layout
+        treedef, nodes = read_leaves(state)
+        stored = {path: unbox(node) for path, node in nodes.items() if node is not None}
+        with scope.whole_tree(layout.bare):
+            step = _flat_step(wrapped, layout, _state_builder(wrapped, layout, treedef, nodes), extra)
+            steps, new = _run_fused(step, (dense_gradients(inputs), inputs.params, stored), inputs, limits)
+        return updates_tree(inputs, take_all(steps)), cast_like(state, write_leaves(state, new))
+
+    return (Widening if isinstance(inner, Widening) else optax.GradientTransformationExtraArgs)(init, update)
+
+
+def _flat_step(inner: Any, layout: Leaves, build_state: Callable[[Mapping[str, Any]], Any], extra: Any) -> FlatStep:
+    def step(grads: Any, params: Any, stored: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        old = build_state(stored)
+        updates, new = inner.update(layout.only(grads), old, None if params is None else layout.only(params), **extra)
+        return Leaves.of(updates).arrays, _by_path(cast_like(old, new))
+
+    return step
+
+
+def _state_builder(inner: Any, layout: Leaves, treedef: Any, nodes: Mapping[str, Any]) -> Callable[..., Any]:
+    """Stacked leaves have lost their Flax boxes, and `inner` expects them where the parameters have boxes."""
+    if any(map(is_box, layout.nodes.values())):
+        boxed = Leaves.of(jax.eval_shape(inner.init, layout.only(layout.arrays)))
+        return boxed.only
+    return lambda stored: jax.tree.unflatten(treedef, [stored.get(path) for path in nodes])
+
+
+def _by_path(state: Any) -> dict[str, Any]:
+    return {path: unbox(node) for path, node in Leaves.of(state).nodes.items() if node is not None}
+
+
+def _flatten(arguments: Arguments) -> tuple[list[Any], Any]:
+    return jax.tree.flatten(arguments, is_leaf=lambda node: isinstance(node, Row))
+
+
+def _trace(step: FlatStep, arguments: Arguments) -> tuple[Program, Any]:
+    """The program of `step` on abstract arguments, and the structure of its results."""
+    grads, params, stored = arguments
+    closed, results = jax.make_jaxpr(step, return_shape=True)(*arguments)
+    owners = dict(enumerate(sorted(grads) + sorted(params or ())))
+    # An update belongs to its gradient's leaf, just as a new state belongs to the old one's.
+    carried = dict(enumerate([*range(len(grads)), *range(len(owners), len(owners) + len(stored))]))
+    program = split_by_leaf(closed, owners, carried)
+    split_off_tails(program, params=range(len(grads), len(owners)), states=set(program.results[len(grads) :]))
+    return program, jax.tree.structure(results)
+
+
+def _buckets(programs: Mapping[str, LeafProgram], leaves: Mapping[str, Any], limits: _Limits) -> list[list[str]]:
+    alike: dict[Hashable, list[str]] = collections.defaultdict(list)
+    for path in sorted(programs):
+        leaf = scope.true_leaf(path, leaves[path])
+        size = leaf.size * jnp.dtype(leaf.dtype).itemsize
+        if 0 < size <= limits.leaf_bytes:
+            alike[size, explicit_spec(leaf), programs[path].signature].append(path)
+    buckets = []
+    for (size, *_), paths in alike.items():  # type: ignore[misc]
+        most = max(1, min(limits.leaves, limits.bucket_bytes // size))
+        buckets += [paths[start : start + most] for start in range(0, len(paths), most)]
+    return [bucket for bucket in buckets if len(bucket) > 1]
+
+
+def _plan_stacks(inner: Any, params: Leaves, state: Any, limits: _Limits) -> dict[str, list[str]]:
+    """The paths in `state` that each stack is to hold. The first names the stack, whatever order JAX traces in."""
+
+    def unsharded(leaves: Mapping[str, Any]) -> dict[str, Any]:
+        return {path: jax.ShapeDtypeStruct(jnp.shape(x), jax.typeof(x).dtype) for path, x in leaves.items()}
+
+    arrays, stored = unsharded(params.arrays), unsharded(_by_path(state))
+    try:
+        program, _ = _trace(_flat_step(inner, params, Leaves.of(state).only, {}), (arrays, arrays, stored))
+    except MixesLeavesError as error:
+        raise ValueError(
+            f'fuse needs an inner that treats each leaf on its own, but this one mixes "{error.args[0]}" with '
+            f'"{error.args[1]}". Move what couples them outside: optax.chain(optax.clip_by_global_norm(...), '
+            "fuse(...)), accumulate(fuse(...), ...), or a fuse inside each Group. A cond over the whole tree counts "
+            "as mixing, and so does a second fuse: remove one of the two."
+        ) from None
+    except (TypeError, NameError):
+        # It needs extra arguments or a mesh axis that only `update` has. Its state is then stacked at each step.
+        return {}
+    programs = leaf_programs(program)
+    state_paths = dict(enumerate(sorted(stored), start=2 * len(arrays)))
+    stacks = {}
+    for bucket in _buckets(programs, params.arrays, limits):
+        name = f"{min(bucket)}+{len(bucket) - 1}"
+        scope.note("bucket", dict.fromkeys(bucket, name))
+        for values in zip(*(programs[path].inputs for path in bucket), strict=True):
+            paths = [state_paths.get(value, "") for value in values]
+            # Counters stay where `metrics` and `end_epoch` look for them.
+            is_named = all(f"/{path}".endswith(f"/{leaf}") for leaf, path in zip(bucket, paths, strict=True))
+            if is_named and stored[paths[0]].ndim:
+                stacks[paths[0]] = paths
+    return stacks
+
+
+def _run_fused(step: FlatStep, arguments: Arguments, inputs: Inputs, limits: _Limits) -> Any:
+    """`step(*arguments)`. A leaf of the arguments or of the result may be a `Row`."""
+    leaves, treedef = _flatten(arguments)
+    program = None
+    # Extra arguments may hide the leaves, as a traced `active` does inside a `cond`. Unstacked is slower, but exact.
+    with contextlib.suppress(MixesLeavesError):
+        program, results = _trace(step, treedef.unflatten(map(abstract, leaves)))
+    if program is None:
+        return step(*treedef.unflatten(map(take, leaves)))
+
+    values = dict(enumerate(leaves)) | program.constants
+    shared = {value: take(leaf) for value, leaf in values.items() if value not in program.owners}
+    shared = dict(run(program.operations[None], shared))
+    programs = leaf_programs(program)
+    buckets = _buckets(programs, inputs.subjects, limits)
+    fused = {path for bucket in buckets for path in bucket}
+    for bucket in buckets + [[path] for path in programs if path not in fused]:
+        values |= _run_bucket(program, {path: programs[path] for path in bucket}, values, shared)
+    values = shared | values
+    read = {value: values[value] for operation in program.tail for value in operation.inputs if value in values}
+    finished = run(program.tail, take_all(read))
+    return results.unflatten(values[value] if value in values else finished[value] for value in program.results)
+
+
+def _run_bucket(
+    program: Program, members: Mapping[str, LeafProgram], values: Mapping[int, Any], shared: Mapping[int, Any]
+) -> dict[int, Any]:
+    path, first = next(iter(members.items()))
+
+    def one_leaf(*arrays: jax.Array) -> list[jax.Array]:
+        known = collections.ChainMap(dict(zip(first.inputs, arrays, strict=True)), shared)  # type: ignore[arg-type]
+        computed = run(program.operations[path], known)
+        return [computed[value] for value in first.outputs]
+
+    if len(members) == 1:
+        return dict(zip(first.outputs, one_leaf(*(take(values[value]) for value in first.inputs)), strict=True))
+    slots = zip(*(member.inputs for member in members.values()), strict=True)
+    stacks = jax.vmap(one_leaf)(*(stack([values[value] for value in slot]) for slot in slots))
+    return {
+        value: Row(whole, row)
+        for row, member in enumerate(members.values())
+        for value, whole in zip(member.outputs, stacks, strict=True)
+    }

@@ -1,0 +1,1 @@
+"""Named parameter groups."""

@@ -1,0 +1,98 @@
+"""Changes that a training loop makes to its groups between steps."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import jax.numpy as jnp
+import optax
+
+from optaxext._tree.boxes import rebox, rebox_tree, unbox, unbox_tree
+from optaxext._tree.checks import check_range
+from optaxext._tree.dtypes import Scalar
+from optaxext._tree.states import find, replace, require_state
+from optaxext._wrappers.partition.groups import require_group
+from optaxext._wrappers.partition.plateau import observe_loss
+from optaxext._wrappers.partition.transformation import GroupState, PartitionState
+
+State = TypeVar("State")
+
+
+def end_epoch(state: State, loss: Scalar | None = None) -> State:
+    """The state with every epoch clock one further on. With `loss`, each `Plateau` observes it once.
+
+    ```python
+    import jax.numpy as jnp, optax, optaxext as ox
+
+    tx = ox.partition({"all": ox.Group(optax.sgd, learning_rate=0.1, plateau=ox.Plateau(patience=1))})
+    state = ox.end_epoch(tx.init({"bias": jnp.zeros(3)}), loss=2.5)
+    ```
+    """
+    _require_partition("end_epoch", state)
+    if loss is not None and (isinstance(loss, str | Mapping) or jnp.ndim(loss)):
+        raise ValueError(f"loss must be one number, got {loss!r}. Pass the mean over the validation set.")
+
+    def advance(name: str, group: GroupState) -> GroupState:
+        group = group._replace(epoch=rebox(group.epoch, optax.safe_increment(unbox(group.epoch))))
+        if loss is None or group.plateau is None:
+            return group
+        return group._replace(plateau=rebox_tree(group.plateau, observe_loss(unbox_tree(group.plateau), loss)))
+
+    return _map_groups(state, advance)
+
+
+def set_rate_scale(state: State, scales: Mapping[str, Scalar]) -> State:
+    """The state with these groups' rate multipliers replaced. A `Plateau` keeps a separate one.
+
+    ```python
+    import jax.numpy as jnp, optax, optaxext as ox
+
+    tx = ox.partition({"all": ox.Group(optax.sgd, learning_rate=0.5)})
+    state = ox.set_rate_scale(tx.init({"bias": jnp.zeros(3)}), {"all": 0.5})
+    assert ox.learning_rates(state)["all"] == 0.25
+    ```
+    """
+    _require_partition("set_rate_scale", state)
+    if not isinstance(scales, Mapping):
+        raise ValueError(f'scales must map group names to numbers, got {scales!r}. Pass, say, {{"embed": 0.5}}.')
+    groups = _groups_by_name(state)
+    for name, value in scales.items():
+        require_group("set_rate_scale", name, groups)
+        check_range(f'The scale of "{name}"', value, 0)
+        if groups[name] is None:
+            raise ValueError(f'Group "{name}" is frozen, so it has no rate to scale. Give it an optimizer.')
+
+    def rescale(name: str, group: GroupState) -> GroupState:
+        if name not in scales:
+            return group
+        old = unbox(group.rate_scale)
+        # Adding to the old value keeps its place on the devices, and so the compiled step.
+        return group._replace(rate_scale=rebox(group.rate_scale, 0 * old + jnp.asarray(scales[name], old.dtype)))
+
+    return _map_groups(state, rescale)
+
+
+def _require_partition(owner: str, state: Any) -> None:
+    require_state(owner, state)
+    if not find(state, PartitionState):
+        raise ValueError(
+            f"{owner} acts on groups, and this state has none. "
+            'Build the optimizer as partition({"default": Group(factory, learning_rate=...)}).'
+        )
+
+
+def _groups_by_name(state: Any, prefix: str = "") -> dict[str, GroupState | None]:
+    groups: dict[str, GroupState | None] = {}
+    for node in find(state, PartitionState):
+        for name, group in node.groups.items():
+            groups |= {prefix + name: group} | _groups_by_name(group, f"{prefix}{name}/")
+    return groups
+
+
+def _map_groups(state: Any, change: Callable[[str, GroupState], GroupState], prefix: str = "") -> Any:
+    def changed(name: str, group: GroupState | None) -> GroupState | None:
+        return group and change(name, group._replace(inner=_map_groups(group.inner, change, f"{name}/")))
+
+    def visit(node: PartitionState) -> PartitionState:
+        return PartitionState({name: changed(prefix + name, group) for name, group in node.groups.items()})
+
+    return replace(state, PartitionState, visit)

@@ -1,0 +1,208 @@
+"""Named parameter groups, each with its own optimizer, rate and clock."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from optaxext._math.control import as_flag, branch, choose
+from optaxext._math.norms import global_norm, limit_norm
+from optaxext._math.reads import scale
+from optaxext._protocol.inputs import Inputs, Widening, read_inputs, value_at
+from optaxext._protocol.wrapping import dense_gradients, init_inner, update_inner, updates_tree, zero_updates
+from optaxext._tree import scope
+from optaxext._tree.boxes import rebox_tree, unbox, unbox_tree
+from optaxext._tree.checks import check_positive, is_traced
+from optaxext._tree.dtypes import Scalar, as_float, cast_like, statistics_dtype, widen
+from optaxext._tree.paths import Leaves, quote_paths
+from optaxext._tree.sharding import refuse_split
+from optaxext._tree.states import find
+from optaxext._wrappers.partition.group_inner import has_stepped, with_current_hyperparams
+from optaxext._wrappers.partition.groups import (
+    Group,
+    assign,
+    check_groups,
+    optimizer_at,
+    require_group,
+    require_members,
+)
+from optaxext._wrappers.partition.plateau import PlateauState, init_plateau
+
+Arrays = dict[str, jax.Array]
+
+
+class GroupState(NamedTuple):
+    """`learning_rate` and `multiplier` are those of the latest update; the rate is None for a ready optimizer."""
+
+    count: jax.Array  # type: ignore[assignment]
+    epoch: jax.Array
+    rate_scale: jax.Array
+    plateau: PlateauState | None
+    learning_rate: jax.Array | None  # before the multiplier
+    multiplier: jax.Array
+    inner: Any
+
+
+class PartitionState(NamedTuple):
+    """A frozen group's state is None."""
+
+    groups: dict[str, GroupState | None]
+
+
+def partition(
+    groups: Mapping[str, Group], *, labels: Any = None, clip_norm: Scalar | None = None
+) -> optax.GradientTransformationExtraArgs:
+    """Trains each group of parameters with its own optimizer. The first group whose selector matches takes a leaf.
+
+    `update` takes `active={name: flag}`. A group whose flag is false does no work, and neither its parameters, its
+    moments nor its schedule move. Flags may be traced; groups that are not named are active.
+
+    ```python
+    import jax.numpy as jnp, optax, optaxext as ox
+
+    params = {"embed": {"embedding": jnp.ones((256, 128))}, "head": {"kernel": jnp.ones((128, 256))}}
+    tx = ox.partition({
+        "embed": ox.Group(optax.adam, "**/embedding", learning_rate=1e-3),
+        "body": ox.Group(ox.adafactor, learning_rate=1e-2),
+    })
+    updates, state = tx.update(params, tx.init(params), params, active={"embed": False})
+    ```
+
+    Args:
+        groups: The groups by name.
+        labels: In place of selectors: a tree of group names, matched by path, or a function of the parameters that
+            returns one.
+        clip_norm: The largest global norm of the gradients of the groups that step.
+    """
+    check_groups(groups, labels)
+    if clip_norm is not None:
+        check_positive("clip_norm", clip_norm, hint="Pass None to turn clipping off.")
+    groups = dict(groups)
+    trained = {name: group for name, group in groups.items() if group.optimizer is not None}
+
+    def init(params: optax.Params) -> PartitionState:
+        leaves = Leaves.of(params)
+        require_members(groups, labels, leaves)
+        members = assign(groups, labels, leaves)
+        _note_members(members, frozen=groups.keys() - trained.keys())
+        states = {name: _init_group(group, leaves, members[name]) for name, group in trained.items()}
+        return PartitionState({name: states.get(name) for name in groups})
+
+    def update(
+        updates: optax.Updates,
+        state: PartitionState,
+        params: optax.Params = None,
+        *,
+        active: Mapping[str, Any] | None = None,
+        **extra: Any,
+    ) -> tuple[optax.Updates, PartitionState]:
+        inputs = read_inputs(updates, params)
+        states = _trained_states(state, trained)
+        flags, nested_flags = _read_active({} if active is None else active, state)
+        members, dense = assign(groups, labels, inputs.layout), dense_gradients(inputs)
+        grads = {name: _weighted({path: dense[path] for path in members[name]}, trained[name]) for name in trained}
+        if clip_norm is not None:
+            refuse_split("clip_norm", inputs.grads, inputs.params)
+            grads = _clipped(grads, flags, clip_norm)
+
+        steps: Arrays = {}
+        for name, group in trained.items():
+            passed = {**extra, "active": nested_flags[name]} if name in nested_flags else extra
+            step = functools.partial(_step_group, group, inputs, grads[name], states[name], passed)
+            own, states[name] = branch(flags[name], step, functools.partial(_rest, inputs, grads[name], states[name]))
+            steps |= own
+        return updates_tree(inputs, steps), PartitionState({name: states.get(name) for name in state.groups})
+
+    return Widening(init, update)
+
+
+def next_multiplier(state: GroupState) -> jax.Array:
+    """What the group's next update multiplies its rate by."""
+    return unbox(state.rate_scale) * (1 if state.plateau is None else unbox(state.plateau.scale))
+
+
+def _init_group(group: Group, params: Leaves, paths: list[str]) -> GroupState:
+    count, epoch = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
+    rate = None if group.learning_rate is None else value_at(group.learning_rate, count)
+    inner = init_inner(optimizer_at(group, rate), params, paths)
+    plateau = None if group.plateau is None else init_plateau(group.plateau)
+    return GroupState(count, epoch, as_float(1), plateau, jax.tree.map(jnp.copy, rate), as_float(1), inner)
+
+
+def _step_group(
+    group: Group, inputs: Inputs, grads: Arrays, state: GroupState, extra: Mapping[str, Any]
+) -> tuple[Arrays, GroupState]:
+    own = unbox_tree(state._replace(inner=None))
+    multiplier = next_multiplier(own)
+    if group.learning_rate is None:
+        rate = None
+        updates, inner = update_inner(optimizer_at(group, None), inputs, grads, state.inner, extra)
+        updates = {path: scale(update, multiplier) for path, update in updates.items()}
+    else:
+        rate = value_at(group.learning_rate, own.epoch if group.clock == "epoch" else own.count)
+        # With x64 enabled, a float64 rate would promote float32 leaves.
+        dtype = np.result_type(np.float32, *{statistics_dtype(inputs.subjects[path]) for path in grads})
+        optimizer = optimizer_at(group, (rate * multiplier).astype(dtype))
+        inner = with_current_hyperparams(state.inner, lambda: init_inner(optimizer, inputs.layout, grads))
+        updates, inner = update_inner(optimizer, inputs, grads, cast_like(state.inner, inner), extra)
+    moved = own._replace(count=optax.safe_increment(own.count), learning_rate=rate, multiplier=multiplier)
+    own = choose(has_stepped(state.inner, inner), moved, own)
+    return updates, rebox_tree(state._replace(inner=None), own)._replace(inner=inner)
+
+
+def _rest(inputs: Inputs, grads: Arrays, state: GroupState) -> tuple[Arrays, GroupState]:
+    return zero_updates(inputs, grads), state
+
+
+def _weighted(grads: Arrays, group: Group) -> Arrays:
+    if not is_traced(group.grad_weight) and group.grad_weight == 1:
+        return grads
+    return {path: scale(widen(grad), as_float(group.grad_weight)) for path, grad in grads.items()}
+
+
+def _clipped(grads: Mapping[str, Arrays], flags: Mapping[str, Any], limit: Scalar) -> dict[str, Arrays]:
+    def norm_of(name: str) -> jax.Array:
+        return branch(flags[name], lambda: global_norm(list(grads[name].values())), lambda: as_float(0))
+
+    norm = global_norm([norm_of(name) for name in grads])
+    return {
+        name: {path: limit_norm(widen(grad), norm, as_float(limit)) for path, grad in own.items()}
+        for name, own in grads.items()
+    }
+
+
+def _read_active(active: Mapping[str, Any], state: PartitionState) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
+    """Each group's flag, and those written "outer/inner" for a partition inside a group."""
+    if not isinstance(active, Mapping):
+        raise ValueError(f'active must map group names to flags, got {active!r}. Pass, say, {{"critic": False}}.')
+    flags: dict[str, Any] = dict.fromkeys(state.groups, True)
+    nested: dict[str, dict[str, Any]] = {}
+    for name, flag in active.items():
+        outer, _, inner = str(name).partition("/")
+        if name not in flags and inner and find(state.groups.get(outer), PartitionState):
+            nested.setdefault(outer, {})[inner] = flag
+        else:
+            require_group("active", name, state.groups)
+            flags[name] = as_flag(f'active["{name}"]', flag)
+    return flags, nested
+
+
+def _trained_states(state: PartitionState, trained: Mapping[str, Group]) -> dict[str, GroupState]:
+    states = {name: own for name, own in state.groups.items() if own is not None}
+    if states.keys() != trained.keys():
+        raise ValueError(
+            f"This partition trains {quote_paths(trained)}, but its state is that of {quote_paths(states)}. "
+            'Call init again, or restore the old state into the new with a Checkpointer and missing="init".'
+        )
+    return states
+
+
+def _note_members(members: Mapping[str, list[str]], frozen: set[str]) -> None:
+    for name, paths in members.items():
+        scope.note("group", {path: "/".join(filter(None, [scope.noted("group", path), name])) for path in paths})
+        if name in frozen:
+            scope.note("frozen", dict.fromkeys(paths, True))
