@@ -120,8 +120,10 @@ def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, layout: Layou
     return jax.jvp(statistics, ({index: primals[index] for index in moving},), (moving,))
 
 
-def _batch(operands: Sequence[jax.Array], axes: Sequence[int | None], *, layout: Layout) -> tuple[Any, list[int]]:
+def _batch(_: Any, operands: Sequence[jax.Array], axes: Sequence[int | None], *, layout: Layout) -> tuple[Any, Any]:
     """Mapped gradients are one more stack. A sweep over the decay or eps takes XLA."""
+    if all(axis is None for axis in axes):
+        return _statistics_p.bind(*operands, layout=layout), [None] * len(Statistics._fields)
     (grad, rows, cols, mix, eps), (grad_axis, row_axis, col_axis, *number_axes) = operands, axes
     leading = [0] * len(Statistics._fields)
     if grad_axis != 0 or number_axes != [None, None]:
@@ -134,7 +136,7 @@ def _batch(operands: Sequence[jax.Array], axes: Sequence[int | None], *, layout:
 _statistics_p.def_impl(xla_statistics)
 _statistics_p.def_abstract_eval(_result_types)
 ad.primitive_jvps[_statistics_p] = _jvp
-batching.primitive_batchers[_statistics_p] = _batch
+batching.fancy_primitive_batchers[_statistics_p] = _batch
 mlir.register_lowering(_statistics_p, mlir.lower_fun(xla_statistics))
 for _platform in ("cpu", "cuda", "tpu"):
     mlir.register_lowering(_statistics_p, functools.partial(_lower, platform=_platform), platform=_platform)
