@@ -25,8 +25,7 @@ from jax.typing import DTypeLike
 from optax import GradientTransformationExtraArgs, Params, ScalarOrSchedule
 
 from optaxext import schedules
-from optaxext._math.step import Variant
-from optaxext._optimizers.adafactor import AdafactorState, Recipe, check_momentum, from_recipe, is_off
+from optaxext._optimizers.adafactor import AdafactorState, Recipe, Variant, check_momentum, from_recipe, is_off
 from optaxext._optimizers.preset_options import (
     check_flags,
     eps_pair,
@@ -36,7 +35,7 @@ from optaxext._optimizers.preset_options import (
     product,
     pytorch_decay,
 )
-from optaxext._protocol.inputs import Widening, value_at
+from optaxext._protocol.inputs import value_at
 from optaxext._tree.axes import Axes, AxesRules
 from optaxext._tree.checks import (
     check_count,
@@ -301,4 +300,4 @@ def _warning_of_zeros(tx: GradientTransformationExtraArgs) -> GradientTransforma
             )
         return tx.init(params)
 
-    return Widening(init, tx.update)
+    return GradientTransformationExtraArgs(init, tx.update)

@@ -1,7 +1,6 @@
 """What an optimizer does with each parameter, and what that costs, worked out from shapes alone."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -11,15 +10,13 @@ from jax.sharding import NamedSharding
 from optaxext._inspect.owners import owners
 from optaxext._inspect.report import LeafReport, Report
 from optaxext._inspect.traced_init import TracedInit, trace_init
-from optaxext._tree.axes import Axes, layout_of
+from optaxext._protocol.descriptions import all_states, description_of, unpack
 from optaxext._tree.dtypes import is_trainable
 from optaxext._tree.layout import Layout
-from optaxext._tree.paths import Leaves
-from optaxext._tree.states import find
-from optaxext._wrappers.accumulate.transformation import AccumulateState
-from optaxext._wrappers.fuse.state import unfuse
 
 _ADAM_COUNTER_BYTES = 4
+
+Notes = dict[str, dict[str, Any]]  # by topic, then by path
 
 
 def describe(tx: optax.GradientTransformation, params: Any) -> Report:
@@ -39,33 +36,46 @@ def describe(tx: optax.GradientTransformation, params: Any) -> Report:
         params: What `tx.init` takes, real or abstract. Bytes per device follow `state_shardings`.
     """
     traced = trace_init("describe", tx, params)
-    state = unfuse(traced.state)
+    state = unpack(traced.state)
     owned: dict[str | None, list[jax.ShapeDtypeStruct]] = {path: [] for path in traced.arrays}
     for path, array in zip(owners(state, params), jax.tree.leaves(state), strict=True):
         owned.setdefault(path, []).append(array)
-    layouts = _optax_layouts(state, traced.arrays) | traced.notes.get("layout", {})
-    leaves = {path: _leaf_report(path, traced, layouts.get(path), owned[path]) for path in traced.arrays}
+    notes = _collect_notes(traced, state)
+    leaves = {path: _leaf_report(path, param, notes, owned[path]) for path, param in traced.arrays.items()}
+    buffers = [getattr(own, field) for own in all_states(state) for field in description_of(own).buffers]
     stored = jax.tree.leaves(traced.state)
     return Report(
         leaves=leaves,
         state_bytes=sum(map(_bytes, stored)),
         state_bytes_per_device=sum(map(_bytes_per_device, stored)),
         adamw_state_bytes=2 * sum(leaf.param_bytes for leaf in leaves.values()) + _ADAM_COUNTER_BYTES,
-        buffer_bytes=sum(map(_bytes, jax.tree.leaves([node.buffer for node in find(state, AccumulateState)]))),
+        buffer_bytes=sum(map(_bytes, jax.tree.leaves(buffers))),
     )
 
 
-def _leaf_report(path: str, traced: TracedInit, layout: Layout | None, state: list[Any]) -> LeafReport:
-    param = traced.arrays[path]
+def _collect_notes(traced: TracedInit, state: Any) -> Notes:
+    notes: Notes = {}
+    for own in all_states(state):
+        for topic, values in description_of(own).notes(own, traced.arrays).items():
+            notes.setdefault(topic, {}).update(values)
+    for note in traced.notes:
+        known = notes.setdefault(note.topic, {})
+        for path, value in note.values.items():
+            # A partition inside a group adds its own names to that group's.
+            known[path] = f"{known[path]}/{value}" if note.topic == "group" and path in known else value
+    return notes
 
+
+def _leaf_report(path: str, param: jax.ShapeDtypeStruct, notes: Notes, state: list[Any]) -> LeafReport:
     def noted(topic: str) -> Any:
-        return traced.notes.get(topic, {}).get(path)
+        return notes.get(topic, {}).get(path)
 
+    layout = noted("layout")
     return LeafReport(
         path=path,
         shape=param.shape,
         dtype=str(param.dtype),
-        group=noted("group") if "group" in traced.notes else "default",
+        group=noted("group") if "group" in notes else "default",
         frozen=bool(noted("frozen")) or not is_trainable(param),
         factored=layout is not None and layout.factored,
         factoring=None if layout is None else _factoring(layout, param.shape),
@@ -85,16 +95,6 @@ def _factoring(layout: Layout, shape: tuple[int, ...]) -> str:
         return "full"
     matrix = f"{size(layout.rows)} x {size(layout.cols)}"
     return f"{size(layout.matrix_axes)} of {matrix}" if layout.matrix_axes else matrix
-
-
-def _optax_layouts(state: Any, arrays: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, Layout]:
-    """Optax's Adafactor takes no notes, but keeps a dummy full moment for each leaf that it factors."""
-    return {
-        path: layout_of(Axes(min_size=0, factored=full.shape != arrays[path].shape), path, arrays[path])
-        for factored in find(state, optax.FactoredState)
-        for path, full in Leaves.of(factored.v).arrays.items()
-        if path in arrays
-    }
 
 
 def _bytes(array: jax.ShapeDtypeStruct) -> int:

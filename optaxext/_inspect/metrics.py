@@ -7,15 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optaxext._links.warmup import ScaleByWarmupState
-from optaxext._optimizers.adafactor import AdafactorState
-from optaxext._tree.boxes import unbox, unbox_tree
-from optaxext._tree.dtypes import as_float
-from optaxext._tree.states import find, require_state
-from optaxext._wrappers.accumulate.transformation import AccumulateState
-from optaxext._wrappers.accumulate.window import Progress
-from optaxext._wrappers.partition.transformation import GroupState, PartitionState, next_multiplier
-from optaxext._wrappers.skip_spikes import SkipSpikesState
+from optaxext._protocol.descriptions import bare, description_of, outermost
+from optaxext._tree.states import require_state
 
 Entries = Iterator[tuple[str, jax.Array]]
 
@@ -57,64 +50,38 @@ def _collect(entries: Iterable[tuple[str, jax.Array]]) -> dict[str, jax.Array]:
     for name, value in entries:
         names = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
         # A copy stays valid after the state is donated to the next step.
-        collected[next(free for free in names if free not in collected)] = jnp.copy(unbox(value))
+        collected[next(free for free in names if free not in collected)] = jnp.copy(value)
     return collected
 
 
-def _rates(state: Any) -> Entries:
+def _rates(tree: Any) -> Entries:
     """The name is empty outside any partition."""
-    node: Any
-    for node in find(state, (PartitionState, AdafactorState)):
-        if isinstance(node, AdafactorState):
-            yield "", unbox(node.learning_rate)
-            continue
-        for name, group in node.groups.items():
-            if group is not None:
-                yield from ((f"{name}/{inner}" if inner else name, rate) for inner, rate in _group_rates(group))
-
-
-def _group_rates(group: GroupState) -> Entries:
-    multiplier = jnp.where(unbox(group.count) == 0, next_multiplier(group), unbox(group.multiplier))
-    if group.learning_rate is None:
-        yield from ((name, rate * multiplier) for name, rate in _rates(group.inner))
-    else:
-        yield "", unbox(group.learning_rate) * multiplier
-        yield from ((name, rate) for name, rate in _rates(group.inner) if name)
-
-
-def _readings(state: Any, suffix: str) -> Entries:
-    node: Any
-    for node in find(state, (PartitionState, AccumulateState, SkipSpikesState, ScaleByWarmupState)):
-        if isinstance(node, PartitionState):
-            for name, group in node.groups.items():
-                yield from () if group is None else _group_readings(group, f"{suffix}/{name}")
-            continue
-        if isinstance(node, AccumulateState):
-            own = _accumulator_readings(unbox_tree(node.progress))
-        elif isinstance(node, SkipSpikesState):
-            own = {"spikes/skipped": node.skipped}
+    for state in outermost(tree):
+        description, own = description_of(state), bare(state)
+        inside = [
+            ("/".join(filter(None, [name, inner])), rate)
+            for name, part in _parts(state)
+            for inner, rate in _rates(part)
+        ]
+        if description.rate and getattr(own, description.rate) is not None:
+            yield "", getattr(own, description.rate) * description.rate_factor(own)
+            yield from ((name, rate) for name, rate in inside if name)
         else:
-            own = {"warmup/factor": node.factor, "warmup/complete": unbox(node.complete).astype(jnp.int32)}
-        yield from ((name + suffix, value) for name, value in own.items())
-        yield from _readings(getattr(node, "inner", None), suffix)
+            yield from ((name, rate * description.rate_factor(own)) for name, rate in inside)
 
 
-def _group_readings(group: GroupState, suffix: str) -> Entries:
-    if group.plateau is not None:
-        yield f"plateau/scale{suffix}", group.plateau.scale
-        yield f"plateau/bad_epochs{suffix}", group.plateau.bad_epochs
-    yield from _readings(group.inner, suffix)
+def _readings(tree: Any, suffix: str) -> Entries:
+    for state in outermost(tree):
+        yield from ((name + suffix, value) for name, value in description_of(state).metrics(bare(state)).items())
+        for name, part in _parts(state):
+            yield from _readings(part, f"{suffix}/{name}" if name else suffix)
 
 
-def _accumulator_readings(progress: Progress) -> dict[str, jax.Array]:
-    # The last axis, since pmap and vmap put theirs in front.
-    windows = as_float(progress.windows)
-    readings = {
-        "steps": progress.steps,
-        "batches": progress.batches,
-        "skipped": progress.skipped,
-        "stepped": progress.stepped.astype(jnp.int32),
-        "window": progress.windows[..., 0],
-        "mean_window": jnp.sum(windows, -1) / jnp.maximum(jnp.sum(jnp.sign(windows), -1), 1),
-    }
-    return {f"accumulate/{name}": value for name, value in (progress.readings | readings).items()}
+def _parts(state: Any) -> Iterable[tuple[str, Any]]:
+    """What a state holds, by the name of its group. The groups of `optax.partition` do not show in metrics' names."""
+    description = description_of(state)
+    return (
+        getattr(state, description.groups).items()
+        if description.groups and not description.foreign
+        else [("", tuple(state))]
+    )

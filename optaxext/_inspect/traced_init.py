@@ -5,7 +5,6 @@ rest. So `init` is traced on a copy of the mesh whose axes are all Explicit.
 """
 
 import contextlib
-import itertools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -14,16 +13,14 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from optaxext._inspect.owners import owners
 from optaxext._inspect.placement import AnyMesh, context_mesh, is_split, placed_arrays
-from optaxext._protocol.inputs import as_transformation
-from optaxext._tree import scope
+from optaxext._protocol.descriptions import is_packed, outermost, repack, unpack
+from optaxext._protocol.notes import Note, notes_in
+from optaxext._protocol.wrapping import as_transformation
 from optaxext._tree.boxes import rebox
 from optaxext._tree.paths import Leaves
+from optaxext._wrappers.fuse.stacks import abstract, explicit_spec
 
 Structs = Mapping[str, jax.ShapeDtypeStruct]
-
-# Part of jit's cache key. A jitted `init` that was served from the cache would take no notes.
-_trace_number = jax.make_user_context()
-_numbers = itertools.count()
 
 
 class TracedInit(NamedTuple):
@@ -32,7 +29,7 @@ class TracedInit(NamedTuple):
     arrays: Structs
     meshes: list[AnyMesh]
     state: Any
-    notes: dict[str, dict[str, Any]]
+    notes: list[Note]
 
 
 def trace_init(owner: str, tx: Any, params: Any) -> TracedInit:
@@ -43,19 +40,18 @@ def trace_init(owner: str, tx: Any, params: Any) -> TracedInit:
     meshes = list(dict.fromkeys(leaf.sharding.mesh for leaf in arrays.values() if leaf.sharding is not None))
     if not meshes and (context := context_mesh()) is not None:
         meshes = [context]
-    # `fuse` picks its buckets from the true shardings, and must not take the Explicit copies for those.
-    with scope.whole_tree(arrays):
-        traces = [_trace_on(mesh, init, params, arrays) for mesh in meshes] or [_trace(init, leaves, arrays)]
-    states = (state for state, _ in traces)
+    # The layout of a packed state follows the shardings that `init` would really see, not the Explicit copies.
+    like, notes = _trace(init, leaves, {path: _as_traced(leaf) for path, leaf in arrays.items()})
+    states = [_trace_on(mesh, init, params, arrays, like) for mesh in meshes] or [like]
     state = jax.tree.map(lambda *same: next(filter(is_split, same), same[0]), *states)
-    return TracedInit(arrays, meshes, state, traces[0][1])
+    return TracedInit(arrays, meshes, state, notes)
 
 
 def explicit_copy(mesh: AnyMesh) -> AbstractMesh:
     return mesh.abstract_mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Explicit))
 
 
-def _trace_on(mesh: AnyMesh, init: Any, params: Any, arrays: Structs) -> tuple[Any, Any]:
+def _trace_on(mesh: AnyMesh, init: Any, params: Any, arrays: Structs, like: Any) -> Any:
     """Leaves that lie on another mesh, or on none, count as replicated."""
     explicit, leaves = explicit_copy(mesh), Leaves.of(params)
 
@@ -65,20 +61,27 @@ def _trace_on(mesh: AnyMesh, init: Any, params: Any, arrays: Structs) -> tuple[A
 
     copies = {path: typed(leaf) for path, leaf in arrays.items()}
     # Explicit types refuse some operations, such as flattening a split array, with errors of many classes.
-    # A fault of `init` itself comes again in the plain trace.
     with contextlib.suppress(Exception), jax.sharding.use_abstract_mesh(explicit):
-        return _trace(init, leaves, copies)
-    state, notes = _trace(init, leaves, {path: leaf.update(sharding=None) for path, leaf in arrays.items()})
-    return _sharded_by_shape(state, owners(state, params), copies), notes
+        return _trace(lambda tree: _packed_like(like, init(tree)), leaves, copies)[0]
+    return _sharded_by_shape(like, owners(like, params), copies)
 
 
-def _trace(init: Any, leaves: Leaves, arrays: Structs) -> tuple[Any, Any]:
+def _packed_like(like: Any, state: Any) -> Any:
+    return repack(like, unpack(state)) if outermost(like, is_packed) else state
+
+
+def _as_traced(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    """With the part of its sharding that a trace sees, on a mesh without devices."""
+    return abstract(leaf) if explicit_spec(leaf) else leaf.update(sharding=None)
+
+
+def _trace(init: Any, leaves: Leaves, arrays: Structs) -> tuple[Any, list[Note]]:
     def init_on(tracers: Mapping[str, jax.Array]) -> Any:
         nodes = [rebox(node, tracers[path]) if path in tracers else node for path, node in leaves.nodes.items()]
         return init(jax.tree.unflatten(leaves.treedef, nodes))
 
-    with _trace_number(next(_numbers)), scope.taking_notes() as notes:
-        return jax.eval_shape(init_on, arrays), notes
+    traced = jax.jit(init_on).trace(arrays)
+    return traced.out_info, list(notes_in(traced.jaxpr))
 
 
 def _sharded_by_shape(state: Any, owner_paths: list[str | None], arrays: Structs) -> Any:

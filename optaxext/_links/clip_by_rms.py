@@ -1,18 +1,15 @@
 """Adafactor's update clipping, as a stage."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import optax
 
 from optaxext._math.norms import limit_norm, rms
-from optaxext._math.reads import spread
-from optaxext._protocol.inputs import Inputs, stateless
-from optaxext._tree.axes import Axes, AxesRules, check_axes, layout_of, require_rules_match
+from optaxext._math.reads import Gradient, spread
+from optaxext._protocol.rule import Leaf, LeafRule, Slots, Stepped, from_rule
+from optaxext._tree.axes import Axes, AxesRules
 from optaxext._tree.checks import check_positive
-from optaxext._tree.dtypes import Scalar, widen
-from optaxext._tree.sharding import refuse_split
+from optaxext._tree.dtypes import Scalar, as_float
 
 
 def clip_by_rms(threshold: Scalar = 1.0, *, axes: AxesRules = Axes()) -> optax.GradientTransformationExtraArgs:
@@ -27,15 +24,9 @@ def clip_by_rms(threshold: Scalar = 1.0, *, axes: AxesRules = Axes()) -> optax.G
     ```
     """
     check_positive("threshold", threshold, hint="Pass the largest RMS to allow, such as 1.0.")
-    check_axes(axes)
+    return from_rule(LeafRule("clip_by_rms", _step, lambda count: as_float(threshold), axes=axes))
 
-    def clip(path: str, update: jax.Array, subject: Any) -> jax.Array:
-        layout = layout_of(axes, path, subject)
-        size = spread(rms(update, layout.within_layer), layout.stack, layout.axes)
-        return limit_norm(widen(update), size, jnp.asarray(threshold, size.dtype))
 
-    def update(inputs: Inputs) -> dict[str, jax.Array]:
-        refuse_split("clip_by_rms", inputs.grads, inputs.params)
-        return {path: clip(path, grad, inputs.subjects[path]) for path, grad in inputs.grads.items()}
-
-    return stateless(lambda params: require_rules_match(axes, params), update)
+def _step(update: Gradient, param: None, slots: Slots, leaf: Leaf, threshold: jax.Array) -> Stepped:
+    size = spread(rms(update.array, leaf.layout.within_layer, update.factors), leaf.layout.stack, leaf.layout.axes)
+    return limit_norm(update.value, size, jnp.asarray(threshold, size.dtype)), slots

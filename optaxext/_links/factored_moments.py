@@ -1,27 +1,25 @@
 """Factored second moments: their state, their decay, and the stage that divides by their root."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
-from optaxext._math.moments import Moments
+from optaxext._math.moments import normalize
+from optaxext._math.reads import Gradient
 from optaxext._math.safe import above_zero
-from optaxext._math.step import Numbers, Variant, adafactor_step
-from optaxext._protocol.inputs import Inputs, Widening, check_state_shapes, read_inputs
-from optaxext._tree import scope
-from optaxext._tree.axes import Axes, AxesRules, check_axes, layout_of, require_rules_match
-from optaxext._tree.boxes import rebox, unbox
+from optaxext._math.statistics import Normalizer
+from optaxext._protocol.descriptions import describes
+from optaxext._protocol.rule import Leaf, LeafRule, Slot, Slots, Stepped, from_rule
+from optaxext._tree.axes import Axes, AxesRules
 from optaxext._tree.checks import check_count, check_range, is_traced
 from optaxext._tree.dtypes import Scalar, as_float, statistics_dtype
-from optaxext._tree.layout import Layout
-from optaxext._tree.paths import Leaves
-from optaxext._tree.sharding import refuse_split, zeros_for
 
 
+@describes(mirrors=("rows", "cols", "full"))
 class FactoredMomentsState(NamedTuple):
     """Second moments by parameter path. A leaf is in `rows` and `cols`, or in `full`."""
 
@@ -61,49 +59,24 @@ def checked_decay(decay_rate: Scalar, decay_offset: int, max_decay: Scalar) -> D
     return Decay(decay_rate, decay_offset, max_decay)
 
 
-def init_moments(params: Leaves, axes: AxesRules, decay: Decay) -> FactoredMomentsState:
-    """Zero moments, each sharded as the axes that it keeps are."""
-    require_rules_match(axes, params.arrays)
-    layouts = {path: layout_of(axes, path, param) for path, param in params.arrays.items()}
-    scope.note("layout", layouts)
-    fields: dict[str, dict[str, jax.Array]] = {"rows": {}, "cols": {}, "full": {}}
-    for path, param in params.arrays.items():
-        if param.size:
-            for field, kept in _kept_axes(layouts[path]).items():
-                fields[field][path] = zeros_for(params.nodes[path], statistics_dtype(param), kept)
-    return FactoredMomentsState(jnp.zeros((), jnp.int32), **jax.tree.map(decay.first_moment, fields))
+def moment_slots(leaf: Leaf, decay: Decay) -> dict[str, Slot]:
+    layout = leaf.layout
+    kept = {"rows": layout.row_axes, "cols": layout.col_axes} if layout.factored else {"full": layout.axes}
+    return {name: Slot(axes, first=decay.first_moment) for name, axes in kept.items()}
 
 
-def read_moments(
-    owner: str, state: FactoredMomentsState, inputs: Inputs, axes: AxesRules
-) -> dict[str, tuple[Layout, Moments]]:
-    """The layout and the bare moments of each leaf that has a gradient. Raises if the state does not fit."""
-    refuse_split(owner, inputs.grads, inputs.params)
-    layouts = {
-        path: layout_of(axes, path, inputs.subjects[path], was_factored=path in state.rows)
-        for path, grad in inputs.grads.items()
-        if grad.size
-    }
-    shapes: dict[str, dict[str, tuple[int, ...]]] = {"rows": {}, "cols": {}, "full": {}}
-    for path, layout in layouts.items():
-        for field, kept in _kept_axes(layout).items():
-            shapes[field][path] = tuple(inputs.grads[path].shape[axis] for axis in kept)
-    for field, expected in shapes.items():
-        check_state_shapes(owner, expected, getattr(state, field))
-    return {
-        path: (layout, tuple(unbox(getattr(state, field)[path]) for field in _kept_axes(layout)))
-        for path, layout in layouts.items()
-    }
-
-
-def write_moments(state: FactoredMomentsState, moments: Mapping[str, Moments]) -> FactoredMomentsState:
-    """The state one step on, with `moments` in the boxes that their paths had."""
-
-    def replaced(field: Mapping[str, Any], index: int) -> dict[str, jax.Array]:
-        return {path: rebox(old, moments[path][index]) if path in moments else old for path, old in field.items()}
-
-    count = rebox(state.count, optax.safe_increment(unbox(state.count)))
-    return FactoredMomentsState(count, replaced(state.rows, 0), replaced(state.cols, 1), replaced(state.full, 0))
+def divide_by_moments(
+    grad: Gradient, slots: Slots, leaf: Leaf, numbers: Normalizer, gain: Scalar, backend: str = "xla"
+) -> Stepped:
+    """`gain` times the gradient over the root of its moments, and the slots of the new moments."""
+    names = ("rows", "cols") if leaf.layout.factored else ("full",)
+    dtype = slots[names[0]].dtype
+    if statistics_dtype(grad.array) != dtype:
+        grad = Gradient(grad.value.astype(np.result_type(dtype, 1j) if jnp.iscomplexobj(grad.array) else dtype))
+    numbers = jax.tree.map(lambda number: jnp.asarray(number, dtype), numbers)
+    old = tuple(slots[name] for name in names)
+    update, new = normalize(grad, old, numbers, jnp.asarray(gain, dtype), leaf.layout, backend)
+    return update, dict(zip(names, new, strict=True))
 
 
 def scale_by_factored_moments(
@@ -126,28 +99,17 @@ def scale_by_factored_moments(
     """
     decay = checked_decay(decay_rate, decay_offset, max_decay)
     check_range("eps", eps, 0)
-    check_axes(axes)
-
-    def init(params: optax.Params) -> FactoredMomentsState:
-        return init_moments(Leaves.of(params), axes, decay)
-
-    def update(
-        updates: optax.Updates, state: FactoredMomentsState, params: optax.Params = None, **_: Any
-    ) -> tuple[optax.Updates, FactoredMomentsState]:
-        inputs = read_inputs(updates, params)
-        # A rate of -1 undoes the step's descent: a stage leaves the sign to the last link of its chain.
-        numbers = Numbers(decay.mix(unbox(state.count)), eps, rate=-1.0)
-        scaled, moments = {}, {}
-        for path, (layout, old) in read_moments("scale_by_factored_moments", state, inputs, axes).items():
-            scaled[path], moments[path], _velocity = adafactor_step(
-                inputs.grads[path], None, old, None, numbers, layout=layout, variant=Variant()
-            )
-        return inputs.updates(scaled), write_moments(state, moments)
-
-    return Widening(init, update)
+    rule = LeafRule(
+        "scale_by_factored_moments",
+        _step,
+        scalars=lambda count: Normalizer(decay.mix(count), as_float(eps)),
+        state=FactoredMomentsState,
+        slots=lambda leaf: moment_slots(leaf, decay),
+        axes=axes,
+        notes=lambda leaf: {"layout": leaf.layout},
+    )
+    return from_rule(rule)
 
 
-def _kept_axes(layout: Layout) -> dict[str, tuple[int, ...]]:
-    if layout.factored:
-        return {"rows": layout.row_axes, "cols": layout.col_axes}
-    return {"full": layout.axes}
+def _step(grad: Gradient, param: None, slots: Slots, leaf: Leaf, numbers: Normalizer) -> Stepped:
+    return divide_by_moments(grad, slots, leaf, numbers, 1.0)

@@ -1,20 +1,19 @@
 """Compensated summation of updates into half-precision weights."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from optaxext._links.narrow_weights import narrow_dtypes
+from optaxext._math.reads import Gradient
 from optaxext._math.rounding import compensated_step
-from optaxext._protocol.inputs import Widening, check_state_shapes, read_inputs
-from optaxext._tree.boxes import rebox, unbox
-from optaxext._tree.dtypes import widen
-from optaxext._tree.paths import Leaves
-from optaxext._tree.sharding import zeros_for
+from optaxext._protocol.descriptions import describes
+from optaxext._protocol.rule import Leaf, LeafRule, Slot, Slots, Stepped, from_rule
+from optaxext._tree.dtypes import is_half, widen
 
 
+@describes(mirrors=("compensation",))
 class KahanSummationState(NamedTuple):
     """What each half-precision parameter has yet to receive, by path, in float32."""
 
@@ -34,25 +33,20 @@ def kahan_summation() -> optax.GradientTransformationExtraArgs:
     tx = optax.chain(ox.adafactor(1e-3), ox.kahan_summation())
     ```
     """
+    rule = LeafRule(
+        "kahan_summation",
+        _step,
+        scalars=lambda count: None,
+        state=KahanSummationState,
+        slots=lambda leaf: {"compensation": Slot()} if is_half(leaf) else {},
+        needs_params=True,
+        needs_whole=lambda leaf: False,
+    )
+    return from_rule(rule)
 
-    def init(params: optax.Params) -> KahanSummationState:
-        leaves = Leaves.of(params)
-        narrow = narrow_dtypes(leaves.arrays)
-        return KahanSummationState({path: zeros_for(leaves.nodes[path], jnp.float32) for path in narrow})
 
-    def update(
-        updates: optax.Updates, state: KahanSummationState, params: optax.Params = None, **_: Any
-    ) -> tuple[optax.Updates, KahanSummationState]:
-        inputs = read_inputs(updates, params)
-        weights = inputs.require_params("kahan_summation")
-        narrow = narrow_dtypes({path: weights[path] for path in inputs.grads})
-        check_state_shapes("kahan_summation", {path: weights[path].shape for path in narrow}, state.compensation)
-
-        steps, compensation = {path: widen(step) for path, step in inputs.grads.items()}, dict(state.compensation)
-        for path, dtype in narrow.items():
-            wanted, owed = steps[path].astype(jnp.float32), unbox(compensation[path])
-            steps[path], owed = compensated_step(widen(weights[path]), wanted, owed, dtype)
-            compensation[path] = rebox(compensation[path], owed)
-        return inputs.updates(steps), KahanSummationState(compensation)
-
-    return Widening(init, update)
+def _step(update: Gradient, param: jax.Array, slots: Slots, leaf: Leaf, scalars: None) -> Stepped:
+    if not is_half(leaf):
+        return update.value, slots
+    step, owed = compensated_step(widen(param), update.value.astype(jnp.float32), slots["compensation"], leaf.dtype)
+    return step, {"compensation": owed}

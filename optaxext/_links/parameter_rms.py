@@ -3,13 +3,12 @@
 import jax
 import optax
 
-from optaxext._math.reads import scale, spread
-from optaxext._math.step import parameter_scale
-from optaxext._protocol.inputs import Inputs, stateless
-from optaxext._tree.axes import Axes, AxesRules, check_axes, layout_of, require_rules_match
+from optaxext._math.norms import parameter_scale
+from optaxext._math.reads import Gradient, scale, spread
+from optaxext._protocol.rule import Leaf, LeafRule, Slots, Stepped, from_rule
+from optaxext._tree.axes import Axes, AxesRules
 from optaxext._tree.checks import check_range
-from optaxext._tree.dtypes import Scalar, widen
-from optaxext._tree.sharding import refuse_split
+from optaxext._tree.dtypes import Scalar, as_float
 
 
 def scale_by_parameter_rms(
@@ -26,15 +25,10 @@ def scale_by_parameter_rms(
     ```
     """
     check_range("min_scale", min_scale, 0)
-    check_axes(axes)
+    rule = LeafRule("scale_by_parameter_rms", _step, lambda count: as_float(min_scale), axes=axes, needs_params=True)
+    return from_rule(rule)
 
-    def relative(path: str, update: jax.Array, param: jax.Array) -> jax.Array:
-        layout = layout_of(axes, path, param)
-        return scale(widen(update), spread(parameter_scale(param, min_scale, layout), layout.stack, layout.axes))
 
-    def update(inputs: Inputs) -> dict[str, jax.Array]:
-        params = inputs.require_params("scale_by_parameter_rms")
-        refuse_split("scale_by_parameter_rms", inputs.grads, params)
-        return {path: relative(path, grad, params[path]) for path, grad in inputs.grads.items()}
-
-    return stateless(lambda params: require_rules_match(axes, params), update)
+def _step(update: Gradient, param: jax.Array, slots: Slots, leaf: Leaf, min_scale: jax.Array) -> Stepped:
+    size = parameter_scale(param, min_scale, leaf.layout.within_layer)
+    return scale(update.value, spread(size, leaf.layout.stack, leaf.layout.axes)), slots

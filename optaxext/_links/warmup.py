@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import optax
 
 from optaxext import schedules
-from optaxext._math.reads import scale
-from optaxext._protocol.inputs import Widening, read_inputs
-from optaxext._tree.boxes import rebox_tree, unbox
-from optaxext._tree.dtypes import Scalar, as_float, widen
+from optaxext._math.reads import Gradient, scale
+from optaxext._protocol.descriptions import describes
+from optaxext._protocol.rule import Leaf, LeafRule, Slots, Stepped, from_rule
+from optaxext._tree.dtypes import Scalar, as_float
 
 
+@describes(metrics=lambda state: {"warmup/factor": state.factor, "warmup/complete": state.complete.astype(jnp.int32)})
 class ScaleByWarmupState(NamedTuple):
     """`factor` and `complete` describe the latest update, or step 0 before any."""
 
@@ -35,21 +36,12 @@ def scale_by_warmup(
     """
     ramp = schedules.warmup(1.0, steps, start=start, shape=shape, base=base)
 
-    def state_at(step: jax.Array, count: jax.Array) -> ScaleByWarmupState:
-        done = as_float(step) + (1 if start is None else 0)
-        return ScaleByWarmupState(count, as_float(ramp(step)), done >= as_float(steps))
+    def state_at(count: jax.Array) -> ScaleByWarmupState:
+        done = as_float(count) + (1 if start is None else 0)
+        return ScaleByWarmupState(count, as_float(ramp(count)), done >= as_float(steps))
 
-    def init(params: optax.Params) -> ScaleByWarmupState:
-        step = jnp.zeros((), jnp.int32)
-        return state_at(step, step)
+    return from_rule(LeafRule("scale_by_warmup", _step, state_at, ScaleByWarmupState, needs_whole=lambda leaf: False))
 
-    def update(
-        updates: optax.Updates, state: ScaleByWarmupState, params: optax.Params = None, **_: Any
-    ) -> tuple[optax.Updates, ScaleByWarmupState]:
-        inputs = read_inputs(updates, params)
-        step = unbox(state.count)
-        new = state_at(step, optax.safe_increment(step))
-        scaled = {path: scale(widen(update), new.factor) for path, update in inputs.grads.items()}
-        return inputs.updates(scaled), rebox_tree(state, new)
 
-    return Widening(init, update)
+def _step(update: Gradient, param: None, slots: Slots, leaf: Leaf, scalars: ScaleByWarmupState) -> Stepped:
+    return scale(update.value, scalars.factor), slots

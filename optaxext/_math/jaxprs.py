@@ -1,11 +1,11 @@
 """Facts read from a traced program."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
 
 from optaxext._tree.sharding import is_zero_update
 
@@ -27,13 +27,18 @@ def constant_zeros(function: Callable[[], Mapping[str, jax.Array]]) -> set[str]:
     return {key for key, atom in zip(sorted(results), closed.jaxpr.outvars, strict=True) if is_zero(atom)}
 
 
+def nested_equations(equation: Any) -> Iterator[Any]:
+    """`equation`, and all that lie inside it."""
+    yield equation
+    for jaxpr in jaxprs_in_params(equation.params):
+        for inner in jaxpr.eqns:
+            yield from nested_equations(inner)
+
+
 def survives_vmap(equation: Any) -> bool:
     """A callback may refuse to be batched, and some generators give other random bits when they are."""
-    if any(word in equation.primitive.name for word in ("callback", "random_", "rng_")):
-        return False
-    parts = (part for value in equation.params.values() for part in (value if isinstance(value, tuple) else [value]))
-    jaxprs = [getattr(part, "jaxpr", part) for part in parts if isinstance(part, ClosedJaxpr | Jaxpr)]
-    return all(survives_vmap(inner) for jaxpr in jaxprs for inner in jaxpr.eqns)
+    words = ("callback", "random_", "rng_")
+    return not any(word in inner.primitive.name for inner in nested_equations(equation) for word in words)
 
 
 def equation_key(equation: Any, known: dict[Hashable, int]) -> Hashable:

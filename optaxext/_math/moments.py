@@ -7,15 +7,12 @@ A moment ignores squares that overflow, since absorbing them would stall its lay
 that cannot be computed for that reason follows the gradient's sign instead.
 """
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 
 from optaxext._math import safe
-from optaxext._math.reads import abs_square, mean_over, read_apart, reduce_in_one_call, scale, spread
+from optaxext._math.reads import Gradient, abs_square, mean_over, reduce_in_one_call, scale, spread
 from optaxext._math.statistics import Normalizer, Statistics, average, in_range, xla_statistics
-from optaxext._tree.dtypes import widen
 from optaxext._tree.layout import Layout
 
 # (rows, cols) for a factored leaf and (full,) for any other, without the axes that they average over.
@@ -23,7 +20,7 @@ Moments = tuple[jax.Array, ...]
 
 
 def normalize(
-    grad: jax.Array, moments: Moments, numbers: Normalizer, gain: jax.Array, layout: Layout, backend: str = "xla"
+    grad: Gradient, moments: Moments, numbers: Normalizer, gain: jax.Array, layout: Layout, backend: str = "xla"
 ) -> tuple[jax.Array, Moments]:
     """`gain` times the normalized and clipped gradient, and the new moments. `gain` has one value a layer."""
     if not layout.factored:
@@ -37,16 +34,14 @@ def normalize(
         moments = moments[::-1]
     size = gain if numbers.threshold is None else gain * jnp.minimum(1.0, numbers.threshold)
     # 0 * grad lets an infinite gradient show as NaN, as it does in every other optimizer.
-    by_sign = scale(jnp.sign(widen(grad)) + 0 * widen(grad), spread(size, layout.stack, layout.axes))
+    by_sign = scale(jnp.sign(grad.value) + 0 * grad.value, spread(size, layout.stack, layout.axes))
     return jnp.where(jnp.isfinite(update), update, by_sign), moments
 
 
 def _normalize_factored(
-    grad: jax.Array, moments: Moments, numbers: Normalizer, gain: jax.Array, layout: Layout, backend: str
+    grad: Gradient, moments: Moments, numbers: Normalizer, gain: jax.Array, layout: Layout, backend: str
 ) -> tuple[jax.Array, Moments]:
-    rows, cols, row_squares, col_squares, relative = _statistics_of(backend)(
-        grad, moments[0], moments[1], numbers.mix, numbers.eps, layout=layout
-    )
+    rows, cols, row_squares, col_squares, relative = _statistics(grad, moments, numbers, layout, backend)
     mean = mean_over(rows, layout.rows, layout.row_axes)
 
     # R / mean(R) underflows for a zero row, so the two roots are taken apart.
@@ -62,20 +57,21 @@ def _normalize_factored(
         gain = gain * _clip_factor(mean_over(by_matrix, layout.within_layer, layout.matrix_axes), numbers.threshold)
     by_matrix = jnp.sqrt(mean) * spread(gain, layout.stack, layout.matrix_axes)
     row_factor *= spread(by_matrix, layout.matrix_axes, layout.row_axes)
-    update = scale(widen(grad), spread(col_factor, layout.col_axes, layout.axes))
+    update = scale(grad.value, spread(col_factor, layout.col_axes, layout.axes))
     return scale(update, spread(row_factor, layout.row_axes, layout.axes)), (rows, cols)
 
 
-def _statistics_of(backend: str) -> Callable[..., Statistics]:
+def _statistics(grad: Gradient, moments: Moments, numbers: Normalizer, layout: Layout, backend: str) -> Statistics:
+    operands = (moments[0], moments[1], numbers.mix, numbers.eps)
     if backend != "pallas":
-        return xla_statistics
+        return xla_statistics(grad.array, *operands, *grad.factors, layout=layout)
     from optaxext._kernels.dispatch import pallas_statistics  # loads parts of Pallas, so only on request
 
-    return pallas_statistics
+    return pallas_statistics(grad.value if grad.factors else grad.array, *operands, layout=layout)
 
 
 def _floored(
-    grad: jax.Array, row_factor: jax.Array, col_factor: jax.Array, numbers: Normalizer, gain: jax.Array, layout: Layout
+    grad: Gradient, row_factor: jax.Array, col_factor: jax.Array, numbers: Normalizer, gain: jax.Array, layout: Layout
 ) -> jax.Array:
     """PyTorch bounds each entry's factor, so the RMS does not split into rows and columns."""
     assert numbers.floor is not None
@@ -85,19 +81,19 @@ def _floored(
         factor = spread(by_row, layout.row_axes, layout.axes) * spread(by_col, layout.col_axes, layout.axes)
         return scale(g, jnp.minimum(factor, largest))
 
-    def row_squares(*arrays: jax.Array) -> jax.Array:
-        return mean_over(abs_square(normalized(*read_apart(2, *arrays))), layout.cols)
+    def row_squares(array: jax.Array, factors: tuple[jax.Array, ...], *others: jax.Array) -> jax.Array:
+        return mean_over(abs_square(normalized(*Gradient(array, factors).read(2, *others))), layout.cols)
 
     if numbers.threshold is not None:
-        by_row = reduce_in_one_call(row_squares, grad, *operands)
+        by_row = reduce_in_one_call(row_squares, *grad, *operands)
         gain = gain * _clip_factor(mean_over(by_row, layout.within_layer, layout.row_axes), numbers.threshold)
-    return scale(normalized(widen(grad), *operands), spread(gain, layout.stack, layout.axes))
+    return scale(normalized(grad.value, *operands), spread(gain, layout.stack, layout.axes))
 
 
 def _normalize_full(
-    grad: jax.Array, old: jax.Array, numbers: Normalizer, gain: jax.Array, layout: Layout
+    grad: Gradient, old: jax.Array, numbers: Normalizer, gain: jax.Array, layout: Layout
 ) -> tuple[jax.Array, Moments]:
-    squares = abs_square(widen(grad))
+    squares = abs_square(grad.value)
     full = average(old, squares, numbers)
     least = () if numbers.floor is None else (numbers.floor**2,)
 
@@ -108,10 +104,10 @@ def _normalize_full(
     if numbers.threshold is None:
         factor = _void_if_stale(factor, squares)
     else:
-        g, *moment = read_apart(0, grad, full, *least)
+        g, *moment = grad.read(0, full, *least)
         by_layer = mean_over(safe.divide(abs_square(g), floored(*moment)), layout.within_layer)
         gain = gain * _clip_factor(by_layer, numbers.threshold)
-    return scale(scale(widen(grad), factor), spread(gain, layout.stack, layout.axes)), (full,)
+    return scale(scale(grad.value, factor), spread(gain, layout.stack, layout.axes)), (full,)
 
 
 def _clip_factor(mean_square: jax.Array, threshold: jax.Array) -> jax.Array:

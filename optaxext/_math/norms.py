@@ -8,40 +8,52 @@ from jax import lax
 
 from optaxext._math import safe
 from optaxext._math.control import branch
-from optaxext._math.reads import abs_square, mean_over, mean_square, read_apart, scale
-from optaxext._tree.dtypes import as_float, statistics_dtype, widen
+from optaxext._math.reads import Gradient, abs_square, mean_over, read_apart, scale
+from optaxext._tree.dtypes import as_float, statistics_dtype
 
 # An optimizer may reduce the same gradient in the same program, with readers 0 to 2.
 _NORM_READER, _SHRUNK_READER = 3, 4
 
 
-def rms(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
-    """The root mean square over `axes`."""
-    plain = mean_square(x, axes)
-    shrink = _shrink_factor(x)
-    shrunk = mean_over(abs_square(_shrunk(x)), axes)
-    return jnp.where(jnp.isfinite(plain), safe.sqrt(plain), safe.sqrt(shrunk) / shrink)
+def rms(x: jax.Array, axes: tuple[int, ...], factors: tuple[jax.Array, ...] = ()) -> jax.Array:
+    """The root mean square of `x` times `factors`, over `axes`."""
+    plain = mean_over(abs_square(*Gradient(x, factors).read(0)), axes)
+    shrunk = mean_over(abs_square(_shrunk(x, factors)), axes)
+    return jnp.where(jnp.isfinite(plain), safe.sqrt(plain), safe.sqrt(shrunk) / _shrink_factor(x))
 
 
-def global_norm(arrays: Sequence[jax.Array]) -> jax.Array:
-    """The norm of all `arrays` as one vector. It is not finite only if one of their entries is not."""
-    plain = _total([jnp.sum(abs_square(read_apart(_NORM_READER, array)[0])) for array in arrays])
+def parameter_scale(param: jax.Array, min_scale: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """max(min_scale, rms(param)) over `axes`."""
+    squares = mean_over(abs_square(*read_apart(0, param)), axes)
+    # The bound applies to the root, since the square of a `min_scale` such as 1e-30 underflows.
+    root = jnp.where(squares == 0, 0.0, safe.sqrt(jnp.minimum(squares, jnp.finfo(squares.dtype).max)))
+    return jnp.maximum(root, jnp.asarray(min_scale, squares.dtype))
+
+
+def global_norm(arrays: Sequence[jax.Array], factors: tuple[jax.Array, ...] = ()) -> jax.Array:
+    """The norm of all `arrays`, times `factors`, as one vector. It is finite if their entries are."""
+    plain = _total([jnp.sum(abs_square(*Gradient(array, factors).read(_NORM_READER))) for array in arrays])
     shrink = _shrink_factor(plain)
 
     def rescaled() -> jax.Array:
-        factors = [_shrink_factor(array) for array in arrays]
-        norms = [safe.sqrt(jnp.sum(abs_square(_shrunk(array)))) for array in arrays]
-        root = safe.sqrt(_total([(as_float(n) * (shrink / f)) ** 2 for n, f in zip(norms, factors, strict=True)]))
+        shrinks = [_shrink_factor(array) for array in arrays]
+        norms = [safe.sqrt(jnp.sum(abs_square(_shrunk(array, factors)))) for array in arrays]
+        root = safe.sqrt(_total([(as_float(n) * (shrink / f)) ** 2 for n, f in zip(norms, shrinks, strict=True)]))
         return jnp.where(jnp.isfinite(root), jnp.minimum(root / shrink, jnp.finfo(root.dtype).max), root)
 
     return branch(jnp.isfinite(plain), lambda: safe.sqrt(plain), rescaled)
 
 
 def limit_norm(x: jax.Array, norm: jax.Array, limit: jax.Array) -> jax.Array:
-    """x / max(1, norm / limit), in two factors, since that quotient may underflow where `x` is huge."""
+    """x / max(1, norm / limit)."""
+    return Gradient(x, limit_factors(norm, limit)).value
+
+
+def limit_factors(norm: jax.Array, limit: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """1 / max(1, norm / limit) in two factors, since that quotient may underflow where the norm is huge."""
     is_over = ~(norm <= limit)
     inverse_root = safe.rsqrt(jnp.where(is_over, norm, 1.0))
-    return scale(scale(x, jnp.where(is_over, inverse_root, 1.0)), jnp.where(is_over, inverse_root * limit, 1.0))
+    return jnp.where(is_over, inverse_root, 1.0), jnp.where(is_over, inverse_root * limit, 1.0)
 
 
 def all_finite(arrays: Sequence[jax.Array]) -> jax.Array:
@@ -54,13 +66,13 @@ def _total(scalars: Sequence[jax.Array]) -> jax.Array:
     return jnp.sum(jnp.stack([as_float(scalar) for scalar in scalars])) if scalars else as_float(0)
 
 
-def _shrunk(x: jax.Array) -> jax.Array:
+def _shrunk(x: jax.Array, factors: tuple[jax.Array, ...] = ()) -> jax.Array:
     factor = jnp.asarray(_shrink_factor(x), statistics_dtype(x))
     if x.size == 1:
         # For one number XLA would rewrite (x c)^2 as x^2 c^2, which is infinity times zero.
-        return lax.optimization_barrier(scale(widen(x), factor))
+        return lax.optimization_barrier(scale(Gradient(x, factors).value, factor))
     # The factor is read apart too: XLA:CPU stores a broadcast constant that two leaves of one shape share.
-    return scale(*read_apart(_SHRUNK_READER, x, factor))
+    return scale(*Gradient(x, factors).read(_SHRUNK_READER, factor))
 
 
 def _shrink_factor(x: jax.Array) -> float:

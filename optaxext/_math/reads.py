@@ -1,8 +1,9 @@
 """Reductions that read their array in place, and store nothing of its size."""
 
+import functools
 import math
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,23 @@ _MIN_SEPARATE_SIZE = 2**13
 _MIN_CALL_SIZE = 2**18
 
 Sums = TypeVar("Sums")
+
+
+class Gradient(NamedTuple):
+    """`array` times some scalars. Each reader multiplies as it reads, so that the product is never stored."""
+
+    array: jax.Array
+    factors: tuple[jax.Array, ...] = ()
+
+    @property
+    def value(self) -> jax.Array:
+        """The product, at float32 or wider."""
+        return functools.reduce(scale, self.factors, widen(self.array))
+
+    def read(self, reader: int, *others: jax.Array) -> tuple[jax.Array, ...]:
+        """`read_apart` of the product and `others`."""
+        array, *rest = read_apart(reader, self.array, *others, *self.factors)
+        return Gradient(array, tuple(rest[len(others) :])).value, *rest[: len(others)]
 
 
 def read_apart(reader: int, *arrays: jax.Array) -> tuple[jax.Array, ...]:
@@ -35,7 +53,7 @@ def read_apart(reader: int, *arrays: jax.Array) -> tuple[jax.Array, ...]:
     return tuple(widen(array) for array in arrays)
 
 
-def reduce_in_one_call(reductions: Callable[..., Sums], array: jax.Array, *others: jax.Array) -> Sums:
+def reduce_in_one_call(reductions: Callable[..., Sums], array: jax.Array, *others: Any) -> Sums:
     """`reductions(array, *others)`, which on a CPU is a call that XLA may not inline.
 
     The reductions then run back to back, while `array` is in the cache. Nor can they be fused with a reduction of their
@@ -65,11 +83,6 @@ def mean_over(x: jax.Array, axes: tuple[int, ...], present: tuple[int, ...] | No
     """The mean over a leaf's `axes`, or 0 if there is nothing. `present` lists the leaf's axes that `x` still has."""
     own = axes if present is None else tuple(index for index, axis in enumerate(present) if axis in axes)
     return jnp.sum(x, own) / count_over(x, own) if own else x
-
-
-def mean_square(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
-    """The mean of |x|^2 over `axes`."""
-    return mean_over(abs_square(read_apart(0, x)[0]), axes)
 
 
 def spread(x: jax.Array, present: tuple[int, ...], wanted: tuple[int, ...]) -> jax.Array:

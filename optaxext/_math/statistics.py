@@ -7,7 +7,15 @@ import jax
 import jax.numpy as jnp
 
 from optaxext._math import safe
-from optaxext._math.reads import abs_square, count_over, mean_over, read_apart, reduce_in_one_call, scale, spread
+from optaxext._math.reads import (
+    Gradient,
+    abs_square,
+    count_over,
+    mean_over,
+    reduce_in_one_call,
+    scale,
+    spread,
+)
 from optaxext._tree.layout import Layout
 
 
@@ -43,11 +51,18 @@ def in_range(squares: jax.Array) -> jax.Array:
 
 
 def xla_statistics(
-    grad: jax.Array, rows: jax.Array, cols: jax.Array, mix: jax.Array, eps: jax.Array, *, layout: Layout
+    grad: jax.Array,
+    rows: jax.Array,
+    cols: jax.Array,
+    mix: jax.Array,
+    eps: jax.Array,
+    *factors: jax.Array,
+    layout: Layout,
 ) -> Statistics:
-    """From the old `rows` and `cols`. `relative` costs a second read of `grad`, which is dropped if nothing uses it."""
+    """Of `grad` times `factors`. `relative` costs a second read, which is dropped if nothing uses it."""
     numbers = Normalizer(mix, eps)
-    row_sums, col_sums, weighted = reduce_in_one_call(functools.partial(_sums, layout=layout), grad, cols, mix, eps)
+    sums = functools.partial(_sums, layout=layout)
+    row_sums, col_sums, weighted = reduce_in_one_call(sums, grad, cols, mix, eps, *factors)
     height, width = count_over(grad, layout.rows), count_over(grad, layout.cols)
     row_squares, col_squares = row_sums / width, col_sums / height
     rows, cols = average(rows, row_squares, numbers), average(cols, col_squares, numbers)
@@ -56,12 +71,13 @@ def xla_statistics(
 
 
 def _sums(
-    grad: jax.Array, cols: jax.Array, mix: jax.Array, eps: jax.Array, *, layout: Layout
+    grad: jax.Array, cols: jax.Array, mix: jax.Array, eps: jax.Array, *factors: jax.Array, layout: Layout
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Of g^2 in each row, of g^2 in each column, and of g^2 over the new C in each row."""
-    row_sums = jnp.sum(abs_square(*read_apart(0, grad)), layout.cols)
-    col_sums = jnp.sum(abs_square(*read_apart(1, grad)), layout.rows)
+    scaled = Gradient(grad, factors)
+    row_sums = jnp.sum(abs_square(*scaled.read(0)), layout.cols)
+    col_sums = jnp.sum(abs_square(*scaled.read(1)), layout.rows)
     cols = average(cols, col_sums / count_over(grad, layout.rows), Normalizer(mix, eps))
-    grad, col_factor = read_apart(2, grad, safe.rsqrt(cols))
+    grad, col_factor = scaled.read(2, safe.rsqrt(cols))
     weighted = jnp.sum(abs_square(scale(grad, spread(col_factor, layout.col_axes, layout.axes))), layout.cols)
     return row_sums, col_sums, weighted

@@ -10,18 +10,14 @@ import optax
 from jax.typing import DTypeLike
 
 from optaxext import schedules
-from optaxext._links.factored_moments import (
-    Decay,
-    FactoredMomentsState,
-    checked_decay,
-    init_moments,
-    read_moments,
-    write_moments,
-)
-from optaxext._math.step import Numbers, Variant, adafactor_step
-from optaxext._protocol.inputs import Widening, check_state_shapes, read_inputs, value_at
-from optaxext._tree.axes import Axes, AxesRules, check_axes
-from optaxext._tree.boxes import rebox, unbox
+from optaxext._links.factored_moments import Decay, FactoredMomentsState, checked_decay, divide_by_moments, moment_slots
+from optaxext._math.norms import parameter_scale
+from optaxext._math.reads import Gradient, scale, spread
+from optaxext._math.statistics import Normalizer
+from optaxext._protocol.descriptions import describes
+from optaxext._protocol.inputs import value_at
+from optaxext._protocol.rule import Leaf, LeafRule, Slot, Slots, Stepped, from_rule
+from optaxext._tree.axes import Axes, AxesRules
 from optaxext._tree.checks import (
     check_choice,
     check_flag,
@@ -31,12 +27,10 @@ from optaxext._tree.checks import (
     float_dtype,
     is_traced,
 )
-from optaxext._tree.dtypes import Scalar, as_float, update_dtype
-from optaxext._tree.masks import check_mask, decayed_paths, require_mask_fits
-from optaxext._tree.paths import Leaves
-from optaxext._tree.sharding import zeros_for
+from optaxext._tree.dtypes import Scalar, as_float, statistics_dtype, update_dtype, widen
 
 
+@describes(mirrors=("momentum", "momentum_before_rate"), rate="learning_rate")
 class AdafactorState(NamedTuple):
     """Momentum is keyed by parameter path. Its two kinds differ by the step size, so each has a field of its own."""
 
@@ -44,6 +38,33 @@ class AdafactorState(NamedTuple):
     momentum: dict[str, jax.Array]
     momentum_before_rate: dict[str, jax.Array]
     learning_rate: jax.Array  # of the latest update, or of step 0
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    """The choices that change the program, not just its numbers."""
+
+    momentum_before_rate: bool = False
+    # What multiplies the weight decay: the rate, the rate times the parameter scale, or nothing.
+    decay_scaled_by: Literal["rate", "step_size", "nothing"] = "rate"
+    backend: str = "xla"
+    maximize: bool = False
+
+    @property
+    def momentum_slot(self) -> str:
+        return "momentum_before_rate" if self.momentum_before_rate else "momentum"
+
+
+class _Scalars(NamedTuple):
+    """None turns a feature off."""
+
+    normalizer: Normalizer
+    learning_rate: jax.Array
+    min_scale: jax.Array | None
+    momentum: jax.Array | None
+    weight_decay: jax.Array | None
+    variant: Variant
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,78 +168,66 @@ def adafactor(
 
 def from_recipe(recipe: Recipe) -> optax.GradientTransformationExtraArgs:
     """The Adafactor that `recipe` describes."""
-    check_axes(recipe.axes)
-    check_mask(recipe.weight_decay_mask)
     decays = not is_off(recipe.weight_decay)
-    momentum_field = "momentum_before_rate" if recipe.variant.momentum_before_rate else "momentum"
 
-    def init(params: optax.Params) -> AdafactorState:
-        leaves = Leaves.of(params)
-        require_mask_fits(recipe.weight_decay_mask, leaves)
-        first_rate = jnp.copy(value_at(recipe.learning_rate, jnp.zeros((), jnp.int32)))
-        state = AdafactorState(init_moments(leaves, recipe.axes, recipe.decay), {}, {}, first_rate)
-        return _with_field(state, momentum_field, _init_momentum(recipe, leaves))
+    def scalars(count: jax.Array) -> _Scalars:
+        def at(setting: Any) -> Any:
+            return None if setting is None or isinstance(setting, str) else value_at(setting, count)
 
-    def update(
-        updates: optax.Updates, state: AdafactorState, params: optax.Params = None, **_: Any
-    ) -> tuple[optax.Updates, AdafactorState]:
-        inputs = read_inputs(updates, params)
-        needs_params = decays or recipe.min_parameter_scale is not None
-        weights = inputs.require_params("adafactor") if needs_params else {}
-        decayed = decayed_paths(recipe.weight_decay_mask, inputs.param_leaves) if decays and inputs.param_leaves else ()
-        leaves = read_moments("adafactor", state.moments, inputs, recipe.axes)
-        momentum = dict(getattr(state, momentum_field))
-        if recipe.momentum is not None:
-            check_state_shapes("adafactor", {path: inputs.grads[path].shape for path in leaves}, momentum)
+        normalizer = Normalizer(
+            recipe.decay.mix(count), *map(at, (recipe.eps, recipe.floor, recipe.clipping_threshold))
+        )
+        rate, min_scale, momentum = map(at, (recipe.learning_rate, recipe.min_parameter_scale, recipe.momentum))
+        weight_decay = at(recipe.weight_decay) if decays else None
+        return _Scalars(normalizer, rate, min_scale, momentum, weight_decay, recipe.variant)
 
-        numbers = _numbers_at(recipe, unbox(state.moments.count))
-        steps, moments = {}, {}
-        for path, (layout, old) in leaves.items():
-            own = numbers if path in decayed else numbers._replace(weight_decay=None)
-            if isinstance(recipe.floor, str):
-                own = own._replace(floor=float(jnp.finfo(old[0].dtype).eps))
-            velocity = None if recipe.momentum is None else unbox(momentum[path])
-            steps[path], moments[path], velocity = adafactor_step(
-                inputs.grads[path], weights.get(path), old, velocity, own, layout=layout, variant=recipe.variant
-            )
-            if velocity is not None:
-                momentum[path] = rebox(momentum[path], velocity)
-        rate = rebox(state.learning_rate, jnp.array(numbers.rate, unbox(state.learning_rate).dtype))
-        state = state._replace(moments=write_moments(state.moments, moments), learning_rate=rate)
-        return inputs.updates(steps), _with_field(state, momentum_field, momentum)
+    def for_path(shared: _Scalars, path: str, leaf: Leaf) -> _Scalars:
+        if isinstance(recipe.floor, str):
+            floor = as_float(jnp.finfo(statistics_dtype(leaf)).eps)
+            shared = shared._replace(normalizer=shared.normalizer._replace(floor=floor))
+        return shared if "weight_decay_mask" in leaf.masks else shared._replace(weight_decay=None)
 
-    return Widening(init, update)
-
-
-def _with_field(state: AdafactorState, name: str, value: Any) -> AdafactorState:
-    return state._replace(**{name: value})
-
-
-def _init_momentum(recipe: Recipe, params: Leaves) -> dict[str, jax.Array]:
-    def dtype_for(param: jax.Array) -> np.dtype:
+    def slots(leaf: Leaf) -> dict[str, Slot]:
         # A real dtype would drop the imaginary part.
-        is_free = recipe.dtype_momentum is None or jnp.issubdtype(param.dtype, jnp.complexfloating)
-        return update_dtype(param) if is_free else jnp.dtype(recipe.dtype_momentum)
+        is_free = recipe.dtype_momentum is None or jnp.issubdtype(leaf.dtype, jnp.complexfloating)
+        momentum = {recipe.variant.momentum_slot: Slot(dtype=update_dtype(leaf) if is_free else recipe.dtype_momentum)}
+        return moment_slots(leaf, recipe.decay) | ({} if recipe.momentum is None else momentum)
 
-    if recipe.momentum is None:
-        return {}
-    return {path: zeros_for(params.nodes[path], dtype_for(leaf)) for path, leaf in params.arrays.items() if leaf.size}
-
-
-def _numbers_at(recipe: Recipe, step: jax.Array) -> Numbers:
-    def fixed(value: Any) -> jax.Array | None:
-        return None if value is None or isinstance(value, str) else as_float(value)
-
-    return Numbers(
-        mix=recipe.decay.mix(step),
-        eps=as_float(recipe.eps),
-        rate=value_at(recipe.learning_rate, step),
-        floor=fixed(recipe.floor),
-        threshold=fixed(recipe.clipping_threshold),
-        min_scale=fixed(recipe.min_parameter_scale),
-        momentum=fixed(recipe.momentum),
-        weight_decay=None if recipe.weight_decay is None else value_at(recipe.weight_decay, step),
+    rule = LeafRule(
+        "adafactor",
+        _step,
+        scalars,
+        AdafactorState,
+        slots,
+        axes=recipe.axes,
+        masks={"weight_decay_mask": recipe.weight_decay_mask},
+        needs_params=decays or recipe.min_parameter_scale is not None,
+        for_path=for_path,
+        notes=lambda leaf: {"layout": leaf.layout},
     )
+    return from_rule(rule)
+
+
+def _step(grad: Gradient, param: jax.Array, slots: Slots, leaf: Leaf, scalars: _Scalars) -> Stepped:
+    dtype, layout = slots["rows" if leaf.layout.factored else "full"].dtype, leaf.layout
+    numbers, rate, min_scale, momentum, weight_decay, variant = jax.tree.map(lambda x: x.astype(dtype), scalars)
+    size = rate if min_scale is None else rate * parameter_scale(param, min_scale, layout.within_layer).astype(dtype)
+    descent = size if variant.maximize else -size
+    if momentum is None:
+        update, new = divide_by_moments(grad, slots, leaf, numbers, descent, variant.backend)
+    else:
+        old, one = slots[variant.momentum_slot], jnp.ones((), dtype)
+        before, after = (one, descent) if variant.momentum_before_rate else (-descent, -one)
+        step, new = divide_by_moments(grad, slots, leaf, numbers, (1 - momentum) * before, variant.backend)
+        step = step.astype(np.result_type(dtype, 1j)) if jnp.iscomplexobj(old) else step
+        velocity = new[variant.momentum_slot] = (step + scale(old.astype(step.dtype), momentum)).astype(old.dtype)
+        # Reading the stored velocity, not the sum, lets XLA overwrite the old one without copying it first.
+        update = scale(velocity.astype(step.dtype), spread(after, layout.stack, layout.axes))
+    if weight_decay is not None:
+        factor = {"rate": rate, "step_size": size, "nothing": 1.0}[variant.decay_scaled_by]
+        decay = scale(widen(param), spread(weight_decay * factor, layout.stack, layout.axes))
+        update = update.astype(decay.dtype) - decay
+    return update, new
 
 
 def check_momentum(name: str, value: Scalar | None) -> None:

@@ -11,17 +11,46 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optaxext._protocol.inputs import Inputs, widen_for
-from optaxext._tree import scope
-from optaxext._tree.dtypes import cast_like, update_dtype
+from optaxext._math.reads import Gradient
+from optaxext._protocol.briefing import NO_VIEWS, Views, brief, debrief
+from optaxext._protocol.descriptions import is_ours, repack, unpack
+from optaxext._protocol.inputs import Inputs
+from optaxext._protocol.notes import muted
+from optaxext._tree.checks import is_traced
+from optaxext._tree.dtypes import cast_like, is_half, is_trainable, update_dtype, widen
 from optaxext._tree.paths import Leaves
 from optaxext._tree.sharding import zero_update
 
+Arrays = dict[str, jax.Array]
+
+
+def as_transformation(name: str, value: Any) -> optax.GradientTransformationExtraArgs:
+    """`value`, made to accept extra arguments. Raises if it is no transformation."""
+    if not (callable(getattr(value, "init", None)) and callable(getattr(value, "update", None))):
+        remedy = "Call it first, as in optax.adam(1e-3)." if callable(value) else "Pass one, such as optax.adam(1e-3)."
+        raise ValueError(f"{name} must be a gradient transformation, got {value!r}. {remedy}")
+    return optax.with_extra_args_support(value)
+
 
 def init_inner(inner: optax.GradientTransformation, params: Leaves, paths: Iterable[str]) -> Any:
-    """The state of `inner` for the parameters at `paths`."""
-    with scope.whole_tree(params.bare):
-        return inner.init(params.only(widen_for(inner, {path: params.arrays[path] for path in paths})))
+    """The state of `inner` for the parameters at `paths`: our parts from their true dtypes, the others from views."""
+    own = {path: params.arrays[path] for path in paths}
+    if not any(map(is_half, own.values())):
+        return inner.init(params.only(_views(own)))
+    try:
+        state = inner.init(params.only({path: x if is_half(x) else _view(x) for path, x in own.items()}))
+    except ValueError:
+        # `optax.inject_hyperparams` rounds settings to the parameters' dtype, and 0.999 to 1. A true fault comes again.
+        return inner.init(params.only(_views(own)))
+    unpacked = unpack(state)
+    if not any(map(is_trainable, jax.tree.leaves(unpacked, is_leaf=is_ours))):
+        return state
+    try:
+        with muted():
+            wide = unpack(inner.init(params.only(_views(own))))
+    except ValueError:  # from a selector that picks leaves by their dtype
+        wide = jax.tree.map(_view, unpacked, is_leaf=is_ours)
+    return repack(state, jax.tree.map(lambda a, b: a if is_ours(a) else b, unpacked, wide, is_leaf=is_ours))
 
 
 def update_inner(
@@ -30,27 +59,38 @@ def update_inner(
     grads: Mapping[str, jax.Array],
     state: Any,
     extra: Mapping[str, Any],
-) -> tuple[dict[str, jax.Array], Any]:
-    """The updates of `inner` for `grads`, by path, and its new state in the dtypes of the old."""
-    layout = inputs.layout
-    own = {path: inputs.subjects[path] for path in grads}
-    params = None if inputs.params is None else layout.only(widen_for(inner, own))
-    with scope.whole_tree(layout.bare):
-        updates, new = inner.update(layout.only(widen_for(inner, grads)), state, params, **extra)
+    factors: tuple[jax.Array, ...] = (),
+) -> tuple[Arrays, Any]:
+    """The updates of `inner` for `grads` times `factors`, by path, and its new state in the dtypes of the old."""
+    originals, earlier = inputs.unscaled(grads)
+    factors = (*earlier, *factors)
+    params = {path: inputs.subjects[path] for path in grads}
+    scaled = {path: Gradient(grad, factors).value if factors else _view(grad) for path, grad in originals.items()}
+    views = Views(scaled, originals, factors), Views(_views(params), params)
+    narrow = {path: leaf.dtype for path in grads if is_half(leaf := inputs.stored.arrays[path])}
+    # Outside jit the views are stored already.
+    known = [own if all(map(is_traced, own.views.values())) else NO_VIEWS for own in views]
+    briefed = brief(state, known[0], known[1], narrow) if narrow or factors else state
+    grad_tree, param_tree = (inputs.stored.only(own.views) for own in views)
+    updates, new = inner.update(grad_tree, briefed, None if inputs.params is None else param_tree, **extra)
     arrays = Leaves.of(updates).arrays
-    return {path: jnp.asarray(arrays[path], update_dtype(own[path])) for path in grads}, cast_like(state, new)
+    steps = {path: jnp.asarray(arrays[path], update_dtype(params[path])) for path in grads}
+    return steps, cast_like(state, new if briefed is state else debrief(new))
 
 
-def dense_gradients(inputs: Inputs) -> dict[str, jax.Array]:
+def dense_gradients(inputs: Inputs) -> Arrays:
     """A gradient for every trainable leaf: Optax's optimizers drop the state of one whose gradient is None."""
     grads = inputs.grads
     return {path: grads[path] if path in grads else jnp.zeros_like(leaf) for path, leaf in inputs.subjects.items()}
 
 
-def zero_updates(inputs: Inputs, paths: Iterable[str]) -> dict[str, jax.Array]:
+def zero_updates(inputs: Inputs, paths: Iterable[str]) -> Arrays:
     return {path: zero_update(inputs.subjects[path], update_dtype(inputs.subjects[path])) for path in paths}
 
 
-def updates_tree(inputs: Inputs, updates: Mapping[str, jax.Array]) -> Any:
-    """A tree like the gradients. A parameter whose gradient was None is left alone."""
-    return inputs.updates({path: update for path, update in updates.items() if path in inputs.grads})
+def _views(leaves: Mapping[str, Any]) -> Arrays:
+    return {path: _view(leaf) for path, leaf in leaves.items()}
+
+
+def _view(leaf: Any) -> Any:
+    return widen(leaf) if is_half(leaf) or (is_trainable(leaf) and getattr(leaf, "weak_type", False)) else leaf

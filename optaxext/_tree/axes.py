@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from optaxext._tree.checks import check_count, check_flag, is_traced
+from optaxext._tree.dtypes import is_trainable
 from optaxext._tree.layout import Layout
 from optaxext._tree.selectors import Selector, check_selector, matches, require_match
 
@@ -79,7 +80,8 @@ def require_rules_match(axes: AxesRules, leaves: Mapping[str, Any]) -> None:
     for selector in _rules(axes):
         require_match("A rule in axes", selector, leaves)
     for path, leaf in leaves.items():
-        layout_of(axes, path, leaf)
+        if is_trainable(leaf):
+            layout_of(axes, path, leaf)
 
 
 def layout_of(axes: AxesRules, path: str, leaf: Any, *, was_factored: bool | None = None) -> Layout:

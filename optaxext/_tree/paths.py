@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from optaxext._tree.boxes import is_box, rebox, unbox
 from optaxext._tree.dtypes import is_trainable, update_dtype
@@ -53,10 +54,15 @@ class Leaves:
         return cls(treedef, nodes, {path: leaf for path, leaf in bare if is_trainable(leaf)})
 
     @functools.cached_property
-    def bare(self) -> dict[str, Any]:
-        """Every array, trainable or not: a selector that picks only integer leaves is no mistake."""
-        others = {path: unbox(node) for path, node in self.nodes.items() if path not in self.arrays}
-        return self.arrays | {path: leaf for path, leaf in others.items() if hasattr(leaf, "shape")}
+    def selectable(self) -> dict[str, Any]:
+        """Every array, trainable or not, and None where a wrapper or a mask has taken a leaf out.
+
+        A selector that picks only integer leaves, or only those of another group, is no mistake.
+        """
+        tree = jax.tree.unflatten(self.treedef, self.nodes.values())
+        holes = jax.tree.map(lambda node: None if _is_masked(node) else node, tree, is_leaf=_is_masked)
+        others = {path: unbox(node) for path, node in Leaves.of(holes).nodes.items() if path not in self.arrays}
+        return self.arrays | {path: leaf for path, leaf in others.items() if leaf is None or hasattr(leaf, "shape")}
 
     def only(self, values: Mapping[str, Any]) -> Any:
         """This tree with `values` at their paths, boxed as before, and None everywhere else."""
@@ -86,6 +92,10 @@ def _unique_paths(key_paths: Sequence[Sequence[Any]]) -> list[str]:
     if repeated := [path for path, count in collections.Counter(paths).items() if count > 1]:
         raise ValueError(f"Several leaves have the path {quote_paths(repeated)}. Give them distinct keys.")
     return paths
+
+
+def _is_masked(node: Any) -> bool:
+    return isinstance(node, optax.MaskedNode)
 
 
 def _as_array(leaf: Any) -> Any:

@@ -7,8 +7,6 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from optaxext._tree import scope
-
 Selector: TypeAlias = "str | re.Pattern[str] | Callable[[str, Any], bool] | Sequence[Selector]"
 
 _NEAREST_PATHS = 3
@@ -31,13 +29,13 @@ def check_selector(name: str, value: Any) -> None:
 
 
 def matches(selector: Selector, path: str, leaf: Any) -> bool:
-    """Whether `selector` picks the leaf at `path`."""
+    """Whether `selector` picks the leaf at `path`. None stands for a leaf of which only the path is known."""
     if isinstance(selector, str):
         return _glob_matches(_parse_glob(selector), path.split("/"))
     if isinstance(selector, re.Pattern):
         return selector.search(path) is not None
     if callable(selector):
-        return _ask(selector, path, scope.true_leaf(path, leaf))
+        return _ask(selector, path, leaf)
     return any(matches(part, path, leaf) for part in selector)
 
 
@@ -47,16 +45,15 @@ def select(selector: Selector, leaves: Mapping[str, Any]) -> set[str]:
 
 
 def require_match(owner: str, selector: Selector, leaves: Mapping[str, Any]) -> None:
-    """Raises unless every part of `selector` picks a leaf somewhere in the whole tree."""
+    """Raises unless every part of `selector` picks one of `leaves`."""
     if isinstance(selector, list | tuple) and selector:
         for part in selector:
             require_match(owner, part, leaves)
         return
-    everything = scope.all_leaves(leaves)
-    if not any(matches(selector, path, leaf) for path, leaf in everything.items()):
+    if not any(matches(selector, path, leaf) for path, leaf in leaves.items()):
         shown = show_selector(selector)
         raise ValueError(
-            f"{owner} selects nothing with {shown}. Nearest paths: {', '.join(_nearest(shown, list(everything)))}. "
+            f"{owner} selects nothing with {shown}. Nearest paths: {', '.join(_nearest(shown, list(leaves)))}. "
             'A glob covers the whole path: "*" stays inside a segment and "**" spans any number.'
         )
 
@@ -70,9 +67,20 @@ def show_selector(selector: Selector) -> str:
     return getattr(selector, "__name__", repr(selector))
 
 
+class _UnseenError(Exception):
+    """A function needs more than the path, so it may pick the leaf."""
+
+
+class _Unseen:
+    def __getattr__(self, name: str) -> Any:
+        raise _UnseenError
+
+
 def _ask(function: Callable[[str, Any], bool], path: str, leaf: Any) -> bool:
     try:
-        return bool(function(path, leaf))
+        return bool(function(path, _Unseen() if leaf is None else leaf))
+    except _UnseenError:
+        return True
     except TypeError as error:
         raise ValueError(
             f'The selector {show_selector(function)} failed on "{path}": {error}. A selector function takes '

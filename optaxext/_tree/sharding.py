@@ -42,6 +42,19 @@ def _zeros_sharded_as(never: jax.Array, leaf: jax.Array, dtype: DTypeLike, dropp
     return jnp.where(never, jnp.sum(values, dropped) if dropped else values, 0)
 
 
+def abstract(array: Any, first: int = 0) -> jax.ShapeDtypeStruct:
+    """The type of `array` as a trace sees it, from its `first` axis on."""
+    kind = jax.typeof(array)
+    sharding = kind.sharding.update(spec=PartitionSpec(*kind.sharding.spec[first:]))
+    return jax.ShapeDtypeStruct(
+        kind.shape[first:],
+        kind.dtype,
+        sharding=None if sharding.mesh.empty else sharding,
+        weak_type=kind.weak_type,
+        manual_axis_type=kind.manual_axis_type,
+    )
+
+
 def varying_axes(leaf: Any) -> frozenset[Any]:
     """The mesh axes of an enclosing `shard_map` along which `leaf` differs between devices."""
     kind = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)

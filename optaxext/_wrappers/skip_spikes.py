@@ -14,15 +14,21 @@ from jax import lax
 from optaxext._math.control import choose
 from optaxext._math.norms import global_norm
 from optaxext._math.spikes import BLANK, History, judge
-from optaxext._protocol.inputs import Inputs, Widening, as_transformation, check_state_shapes, read_inputs
-from optaxext._protocol.wrapping import dense_gradients, init_inner, update_inner, updates_tree
-from optaxext._tree.boxes import rebox, unbox
+from optaxext._protocol.descriptions import describes
+from optaxext._protocol.inputs import Inputs, check_state_shapes
+from optaxext._protocol.transformation import transformation
+from optaxext._protocol.wrapping import as_transformation, dense_gradients, init_inner, update_inner
 from optaxext._tree.checks import check_count, check_positive, is_traced, static_count
 from optaxext._tree.dtypes import Scalar, as_float
 from optaxext._tree.paths import Leaves
 from optaxext._tree.sharding import refuse_split, varying_axes
 
 
+@describes(
+    inner=("inner",),
+    metrics=lambda state: {"spikes/skipped": state.skipped},
+    gate=lambda old, new: new.skipped == old.skipped,
+)
 class SkipSpikesState(NamedTuple):
     """The two windows of gradient norms are oldest first, with -1 where they hold none."""
 
@@ -51,33 +57,24 @@ def skip_spikes(
     check_positive("sigma", sigma, hint="Pass a number of standard deviations, such as 6.0.")
     check_count("window", window, 2, hint="Pass the number of recent steps to compare with, such as 128.")
 
-    def init(params: optax.Params) -> SkipSpikesState:
-        leaves = Leaves.of(params)
+    def init(leaves: Leaves) -> SkipSpikesState:
         accepted, rejected = (jnp.full(static_count("window", window), as_float(BLANK)) for _ in History._fields)
         return SkipSpikesState(jnp.zeros((), jnp.int32), accepted, rejected, init_inner(inner, leaves, leaves.arrays))
 
-    def update(
-        updates: optax.Updates, state: SkipSpikesState, params: optax.Params = None, **extra: Any
-    ) -> tuple[optax.Updates, SkipSpikesState]:
-        inputs = read_inputs(updates, params)
+    def update(inputs: Inputs, state: SkipSpikesState, /, **extra: Any) -> tuple[dict[str, jax.Array], SkipSpikesState]:
         refuse_split("skip_spikes", inputs.grads, inputs.params)
         if not is_traced(window):
             check_state_shapes("skip_spikes", {"accepted_norms": (int(window),)}, state._asdict())
-        history = History(unbox(state.accepted_norms), unbox(state.rejected_norms))
+        history = History(state.accepted_norms, state.rejected_norms)
         dtype = history.accepted.dtype
         accept, history = judge(history, _shared_norm(inputs).astype(dtype), jnp.asarray(sigma, dtype))
 
         steps, stepped = update_inner(inner, inputs, dense_gradients(inputs), state.inner, extra)
-        skipped = unbox(state.skipped)
-        new_state = SkipSpikesState(
-            rebox(state.skipped, jnp.where(accept, skipped, optax.safe_increment(skipped))),
-            rebox(state.accepted_norms, history.accepted),
-            rebox(state.rejected_norms, history.rejected),
-            choose(accept, stepped, state.inner),
-        )
-        return updates_tree(inputs, {path: jnp.where(accept, step, 0) for path, step in steps.items()}), new_state
+        skipped = jnp.where(accept, state.skipped, optax.safe_increment(state.skipped))
+        new_state = SkipSpikesState(skipped, *history, choose(accept, stepped, state.inner))
+        return {path: jnp.where(accept, step, 0) for path, step in steps.items()}, new_state
 
-    return Widening(init, update)
+    return transformation(init, update)
 
 
 def _shared_norm(inputs: Inputs) -> jax.Array:

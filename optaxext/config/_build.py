@@ -6,7 +6,6 @@ from typing import Any
 
 import optax
 
-from optaxext._protocol.inputs import Widening
 from optaxext._tree.paths import Leaves
 from optaxext._wrappers.partition.groups import assign
 from optaxext.config._calls import Call
@@ -82,4 +81,4 @@ def _accumulate_unfrozen(call: Call, inner: Any, grouped: Partition) -> optax.Gr
         # A frozen group that takes the rest may be empty, but a selector that matches nothing is an error.
         return (ignoring if has_frozen(params) else plain).init(params)
 
-    return Widening(init, ignoring.update)
+    return optax.GradientTransformationExtraArgs(init, ignoring.update)

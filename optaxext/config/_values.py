@@ -11,7 +11,7 @@ import optax
 
 from optaxext._tree.axes import Axes, AxesRules
 from optaxext._tree.checks import check_range
-from optaxext._tree.masks import decayed_paths, require_mask_fits
+from optaxext._tree.masks import masked_paths, require_mask_fits
 from optaxext._tree.paths import Leaves
 from optaxext._tree.selectors import Selector
 from optaxext._wrappers.partition.plateau import Plateau
@@ -102,8 +102,8 @@ def read_optax_mask(node: Node) -> Any:
 
     def flags(params: optax.Params) -> Any:
         leaves = Leaves.of(params)
-        require_mask_fits(mask, leaves)
-        chosen = decayed_paths(mask, leaves)
+        require_mask_fits("weight_decay_mask", mask, leaves)
+        chosen = masked_paths("weight_decay_mask", mask, leaves)
         return leaves.only({path: path in chosen for path in leaves.arrays})
 
     return flags

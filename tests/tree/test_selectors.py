@@ -1,11 +1,12 @@
 import re
 
 import jax.numpy as jnp
+import optax
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from optaxext._tree import scope
+import optaxext as ox
 from optaxext._tree.selectors import check_selector, matches, require_match, select
 
 LEAVES = {
@@ -52,9 +53,12 @@ def test_a_selector_that_matches_nothing_lists_the_nearest_paths(selector):
 
 
 def test_inside_a_wrapper_selectors_see_the_whole_tree_and_true_dtypes():
-    with scope.whole_tree({**LEAVES, "bias": jnp.ones(2, jnp.bfloat16)}):
-        require_match("The mask", "enc/**", {"bias": LEAVES["bias"]})
-        assert select(lambda path, leaf: leaf.dtype == jnp.bfloat16, LEAVES) == {"bias"}
+    params = {"bias": jnp.ones(2, jnp.bfloat16), "enc": {"kernel": jnp.ones(2)}, "scale": jnp.ones(2)}
+    decays = ox.adafactor(0.5, weight_decay=1.0, weight_decay_mask=["enc/**", lambda _, leaf: leaf.dtype == "bfloat16"])
+    groups = {"enc": ox.Group(None, "enc/**"), "rest": ox.Group(optax.chain(optax.trace(0.9), decays))}
+    tx = ox.partition(groups)
+    updates, _ = tx.update(optax.tree.zeros_like(params), tx.init(params), params)
+    assert [float(updates[name][0]) for name in ("bias", "scale")] == [-0.5, 0.0]
 
 
 def test_what_is_no_selector_is_refused():

@@ -17,11 +17,12 @@ from optaxext._math.angles import add_to_mean
 from optaxext._math.control import as_flag, branch, overwrite_if
 from optaxext._math.jaxprs import constant_zeros
 from optaxext._math.reads import scale
-from optaxext._protocol.inputs import Inputs, Widening, as_transformation, check_state_shapes, read_inputs
-from optaxext._protocol.wrapping import dense_gradients, init_inner, update_inner, updates_tree, zero_updates
-from optaxext._tree.boxes import rebox, rebox_tree, unbox_tree
+from optaxext._protocol.descriptions import describes
+from optaxext._protocol.inputs import Inputs, check_state_shapes
+from optaxext._protocol.transformation import transformation
+from optaxext._protocol.wrapping import as_transformation, dense_gradients, init_inner, update_inner, zero_updates
 from optaxext._tree.checks import check_choice, check_count
-from optaxext._tree.dtypes import cast_like, update_dtype
+from optaxext._tree.dtypes import update_dtype
 from optaxext._tree.paths import Leaves
 from optaxext._tree.selectors import Selector, check_selector, require_match, select
 from optaxext._tree.sharding import refuse_split, zeros_for
@@ -36,12 +37,20 @@ from optaxext._wrappers.accumulate.window import (
     device_local,
     init_window,
     judge,
+    progress_metrics,
 )
 
 Arrays = dict[str, jax.Array]
 InnerStep = Callable[[Arrays, Any], tuple[Arrays, Any]]
 
 
+@describes(
+    mirrors=("buffer",),
+    buffers=("buffer",),
+    inner=("inner",),
+    metrics=lambda state: progress_metrics(state.progress),
+    gate=lambda old, new: new.progress.steps != old.progress.steps,
+)
 class AccumulateState(NamedTuple):
     """`buffer` is keyed by parameter path. It means nothing while `window.weight` is 0."""
 
@@ -96,30 +105,22 @@ def accumulate(
         ignored = set() if ignore is None else select(ignore, leaves)
         return [path for path, leaf in leaves.items() if path not in ignored and leaf.size]
 
-    def init(params: optax.Params) -> AccumulateState:
-        leaves = Leaves.of(params)
+    def init(leaves: Leaves) -> AccumulateState:
         if ignore is not None and ignore != []:
-            require_match("ignore", ignore, leaves.bare)
+            require_match("ignore", ignore, leaves.selectable)
         paths = watched(leaves.arrays) if needs_buffer else []
         buffer = {path: zeros_for(leaves.nodes[path], update_dtype(leaves.arrays[path])) for path in paths}
         window, progress = init_window(decider, axes)
         return AccumulateState(device_local(buffer, axes), window, progress, init_inner(inner, leaves, leaves.arrays))
 
     def update(
-        updates: optax.Updates,
-        state: AccumulateState,
-        params: optax.Params = None,
-        *,
-        weight: Any = 1.0,
-        flush: Any = False,
-        **extra: Any,
-    ) -> tuple[optax.Updates, AccumulateState]:
-        inputs = read_inputs(updates, params)
+        inputs: Inputs, state: AccumulateState, /, *, weight: Any = 1.0, flush: Any = False, **extra: Any
+    ) -> tuple[Arrays, AccumulateState]:
         refuse_split("accumulate", inputs.grads, inputs.params, replicas=axes)
         dense = dense_gradients(inputs)
-        grads = {path: dense[path] for path in watched(inputs.subjects)}
+        grads = {path: dense[path] for path in watched(inputs.stored.arrays)}
         means = _read_buffer(state, grads) if needs_buffer else zero_updates(inputs, grads)
-        window, progress = unbox_tree((state.window, state.progress))
+        window, progress = state.window, state.progress
 
         k = optax.safe_increment(window.size)
         batch = MicroBatch(k, progress.steps, as_weight(weight), window.weight, grads, means)
@@ -134,12 +135,10 @@ def accumulate(
             steps, inner_state = _close_across_devices(step, means, state.inner, verdict, inputs, axes)
         else:
             steps, means, inner_state = _close_in_place(step, means, state.inner, verdict, inputs)
-        buffer = {path: rebox(old, means[path]) for path, old in state.buffer.items()}
-        advanced = cast_like((window, progress), advance(decider, verdict, progress, axes))
-        window, progress = rebox_tree((state.window, state.progress), advanced)
-        return updates_tree(inputs, steps), AccumulateState(buffer, window, progress, inner_state)
+        buffer = {path: means[path] for path in state.buffer}
+        return steps, AccumulateState(buffer, *advance(decider, verdict, progress, axes), inner_state)
 
-    return Widening(init, update)
+    return transformation(init, update)
 
 
 def _as_rule(rule: Any) -> Rule:
@@ -160,7 +159,7 @@ def _as_rule(rule: Any) -> Rule:
 def _read_buffer(state: AccumulateState, grads: Arrays) -> Arrays:
     shapes = {path: grad.shape for path, grad in grads.items()}
     check_state_shapes("accumulate", dict.fromkeys(state.buffer, "no buffer") | shapes, state.buffer)
-    return unbox_tree(state.buffer)
+    return state.buffer
 
 
 def _close_in_place(

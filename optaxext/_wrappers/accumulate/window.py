@@ -119,6 +119,20 @@ def advance(rule: Rule, verdict: Verdict, progress: Progress, axes: tuple[Hashab
     )
 
 
+def progress_metrics(progress: Progress) -> dict[str, jax.Array]:
+    # The last axis, since pmap and vmap put theirs in front.
+    windows = as_float(progress.windows)
+    readings = {
+        "steps": progress.steps,
+        "batches": progress.batches,
+        "skipped": progress.skipped,
+        "stepped": progress.stepped.astype(jnp.int32),
+        "window": progress.windows[..., 0],
+        "mean_window": jnp.sum(windows, -1) / jnp.maximum(jnp.sum(jnp.sign(windows), -1), 1),
+    }
+    return {f"accumulate/{name}": value for name, value in (progress.readings | readings).items()}
+
+
 def _anywhere(flags: list[Any], axes: tuple[Hashable, ...]) -> jax.Array:
     votes = jnp.stack([jnp.asarray(flag, jnp.int32) for flag in flags])
     return (lax.psum(device_local(votes, axes), axes) if axes else votes) > 0

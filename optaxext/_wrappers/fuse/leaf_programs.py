@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import Literal
 
-from optaxext._math.jaxprs import equation_key, survives_vmap, value_key
+from optaxext._math.jaxprs import equation_key, nested_equations, survives_vmap, value_key
 
 # Values are numbered. The first numbers are those of the traced function's arguments.
 Value = int
@@ -86,7 +86,8 @@ def split_off_tails(program: Program, params: Collection[Value], states: Collect
             else:
                 head.append(operation)
         shapes = {var.aval.shape for operation in tail for var in operation.equation.outvars}
-        if len(tail) <= _LONGEST_TAIL and len(shapes) == 1 and not any(value in states for value in reached):
+        length = sum(1 for operation in tail for _ in nested_equations(operation.equation))
+        if length <= _LONGEST_TAIL and len(shapes) == 1 and not any(value in states for value in reached):
             program.operations[path] = head
             program.tail += tail
 

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
+from optaxext._tree import sharding
 from optaxext._tree.checks import is_traced
 
 
@@ -57,16 +58,7 @@ def stack(leaves: Sequence[Any]) -> Any:
 
 def abstract(leaf: Any) -> jax.ShapeDtypeStruct:
     """The type of an array or a row, as a trace sees it."""
-    kind = jax.typeof(leaf.stack if isinstance(leaf, Row) else leaf)
-    first = 1 if isinstance(leaf, Row) else 0
-    sharding = kind.sharding.update(spec=PartitionSpec(*kind.sharding.spec[first:]))
-    return jax.ShapeDtypeStruct(
-        kind.shape[first:],
-        kind.dtype,
-        sharding=None if sharding.mesh.empty else sharding,
-        weak_type=kind.weak_type,
-        manual_axis_type=kind.manual_axis_type,
-    )
+    return sharding.abstract(leaf.stack, 1) if isinstance(leaf, Row) else sharding.abstract(leaf)
 
 
 def explicit_spec(leaf: Any) -> tuple[Any, ...]:

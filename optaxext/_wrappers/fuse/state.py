@@ -5,12 +5,17 @@ from typing import Any, NamedTuple
 
 import jax
 
+from optaxext._protocol.descriptions import describes, repack, unpack
 from optaxext._tree.boxes import rebox, unbox
 from optaxext._tree.paths import Leaves
-from optaxext._tree.states import replace
 from optaxext._wrappers.fuse.stacks import Row, stack, take
 
 
+@describes(
+    inner=("inner",),
+    unpack=lambda state: _unstacked(state),
+    repack=lambda like, state: write_leaves(like, by_path(state)),
+)
 class FuseState(NamedTuple):
     """`inner` has None where a leaf lives in a stack. `rows[name]` has a key "<row> <path in inner>" for each."""
 
@@ -50,25 +55,16 @@ def write_leaves(state: FuseState, values: Mapping[str, Any]) -> FuseState:
     return FuseState(stacks, state.rows, jax.tree.unflatten(leaves.treedef, rest))
 
 
-def unfuse(tree: Any) -> Any:
-    """`tree` with every `FuseState` replaced by the state that its inner optimizer would have alone."""
-
-    def unfolded(state: FuseState) -> Any:
-        treedef, nodes = read_leaves(state)
-        return jax.tree.unflatten(treedef, map(take, nodes.values()))
-
-    return replace(tree, FuseState, unfolded)
+def by_path(state: Any) -> dict[str, Any]:
+    return {path: unbox(node) for path, node in Leaves.of(state).nodes.items() if node is not None}
 
 
-def fuse_like(like: Any, unfused: Any) -> Any:
-    """The inverse of `unfuse`: the values of `unfused`, stacked as they are in `like`."""
+def _unstacked(state: FuseState) -> Any:
+    treedef, nodes = read_leaves(state)
+    return jax.tree.unflatten(treedef, map(take, nodes.values()))
 
-    def refolded(old: Any, new: Any) -> Any:
-        if not isinstance(old, FuseState):
-            return new
-        return write_leaves(old, {path: unbox(node) for path, node in Leaves.of(new).nodes.items()})
 
-    return jax.tree.map(refolded, like, unfused, is_leaf=lambda node: isinstance(node, FuseState))
+unfuse, fuse_like = unpack, repack
 
 
 def _row_paths(state: FuseState, name: str) -> list[str]:

@@ -13,9 +13,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optaxext._protocol.inputs import Inputs, Widening, as_transformation, read_inputs
-from optaxext._protocol.wrapping import dense_gradients, updates_tree
-from optaxext._tree import scope
+from optaxext._protocol.briefing import NO_VIEWS
+from optaxext._protocol.inputs import Inputs
+from optaxext._protocol.notes import note
+from optaxext._protocol.transformation import transformation
+from optaxext._protocol.wrapping import as_transformation, dense_gradients, update_inner
 from optaxext._tree.boxes import is_box, unbox
 from optaxext._tree.checks import static_count
 from optaxext._tree.dtypes import cast_like
@@ -30,7 +32,7 @@ from optaxext._wrappers.fuse.leaf_programs import (
     split_off_tails,
 )
 from optaxext._wrappers.fuse.stacks import Row, abstract, explicit_spec, stack, take, take_all
-from optaxext._wrappers.fuse.state import FuseState, fold, read_leaves, write_leaves
+from optaxext._wrappers.fuse.state import FuseState, by_path, fold, read_leaves, write_leaves
 
 # The gradients, the parameters (or None) and the inner state, each by path.
 Arguments = tuple[dict[str, Any], dict[str, Any] | None, dict[str, Any]]
@@ -75,32 +77,41 @@ def fuse(
         static_count("max_leaf_bytes", max_leaf_bytes, 0, 2**62, hint="Pass a number of bytes."),
     )
 
-    def init(params: optax.Params) -> FuseState:
-        leaves = Leaves.of(params)
-        with scope.whole_tree(leaves.bare):
-            state = wrapped.init(leaves.only(leaves.arrays))
-            return fold(state, _plan_stacks(wrapped, leaves, state, limits))
+    def init(leaves: Leaves) -> FuseState:
+        state = wrapped.init(leaves.only(leaves.arrays))
+        return fold(state, _plan_stacks(wrapped, leaves, state, limits))
 
-    def update(
-        updates: optax.Updates, state: FuseState, params: optax.Params = None, **extra: Any
-    ) -> tuple[optax.Updates, FuseState]:
-        inputs = read_inputs(updates, params)
-        layout = inputs.layout
+    def update(inputs: Inputs, state: FuseState, /, **extra: Any) -> tuple[dict[str, Any], FuseState]:
         treedef, nodes = read_leaves(state)
         stored = {path: unbox(node) for path, node in nodes.items() if node is not None}
-        with scope.whole_tree(layout.bare):
-            step = _flat_step(wrapped, layout, _state_builder(wrapped, layout, treedef, nodes), extra)
-            steps, new = _run_fused(step, (dense_gradients(inputs), inputs.params, stored), inputs, limits)
-        return updates_tree(inputs, take_all(steps)), cast_like(state, write_leaves(state, new))
+        tree = inputs.param_leaves or inputs.grad_leaves
+        grads, factors = inputs.unscaled(dense_gradients(inputs))
 
-    return (Widening if isinstance(inner, Widening) else optax.GradientTransformationExtraArgs)(init, update)
+        def as_a_wrapper(grads: Any, old: Any, params: Any) -> tuple[dict[str, Any], Any]:
+            own = inputs._replace(grads=grads, params=params, scaled=NO_VIEWS)
+            return update_inner(wrapped, own, grads, old, extra, factors)
+
+        # `inner` gets what it would without `fuse`: float32 views only where a wrapper further out has made them.
+        call = as_a_wrapper if inputs.is_wrapped else _plain_call(wrapped, tree, extra)
+        step = _flat_step(call, _state_builder(wrapped, inputs.stored, treedef, nodes))
+        steps, new = _run_fused(step, (dict(grads), inputs.params, stored), inputs, limits)
+        return take_all(steps), cast_like(state, write_leaves(state, new))
+
+    return transformation(init, update)
 
 
-def _flat_step(inner: Any, layout: Leaves, build_state: Callable[[Mapping[str, Any]], Any], extra: Any) -> FlatStep:
+def _plain_call(inner: Any, tree: Leaves, extra: Any) -> FlatStep:
+    def call(grads: Any, old: Any, params: Any) -> tuple[dict[str, Any], Any]:
+        updates, new = inner.update(tree.only(grads), old, None if params is None else tree.only(params), **extra)
+        return Leaves.of(updates).arrays, cast_like(old, new)
+
+    return call
+
+
+def _flat_step(call: FlatStep, build_state: Callable[[Mapping[str, Any]], Any]) -> FlatStep:
     def step(grads: Any, params: Any, stored: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        old = build_state(stored)
-        updates, new = inner.update(layout.only(grads), old, None if params is None else layout.only(params), **extra)
-        return Leaves.of(updates).arrays, _by_path(cast_like(old, new))
+        updates, new = call(grads, build_state(stored), params)
+        return updates, by_path(new)
 
     return step
 
@@ -111,10 +122,6 @@ def _state_builder(inner: Any, layout: Leaves, treedef: Any, nodes: Mapping[str,
         boxed = Leaves.of(jax.eval_shape(inner.init, layout.only(layout.arrays)))
         return boxed.only
     return lambda stored: jax.tree.unflatten(treedef, [stored.get(path) for path in nodes])
-
-
-def _by_path(state: Any) -> dict[str, Any]:
-    return {path: unbox(node) for path, node in Leaves.of(state).nodes.items() if node is not None}
 
 
 def _flatten(arguments: Arguments) -> tuple[list[Any], Any]:
@@ -136,7 +143,7 @@ def _trace(step: FlatStep, arguments: Arguments) -> tuple[Program, Any]:
 def _buckets(programs: Mapping[str, LeafProgram], leaves: Mapping[str, Any], limits: _Limits) -> list[list[str]]:
     alike: dict[Hashable, list[str]] = collections.defaultdict(list)
     for path in sorted(programs):
-        leaf = scope.true_leaf(path, leaves[path])
+        leaf = leaves[path]
         size = leaf.size * jnp.dtype(leaf.dtype).itemsize
         if 0 < size <= limits.leaf_bytes:
             alike[size, explicit_spec(leaf), programs[path].signature].append(path)
@@ -153,9 +160,9 @@ def _plan_stacks(inner: Any, params: Leaves, state: Any, limits: _Limits) -> dic
     def unsharded(leaves: Mapping[str, Any]) -> dict[str, Any]:
         return {path: jax.ShapeDtypeStruct(jnp.shape(x), jax.typeof(x).dtype) for path, x in leaves.items()}
 
-    arrays, stored = unsharded(params.arrays), unsharded(_by_path(state))
+    arrays, stored = unsharded(params.arrays), unsharded(by_path(state))
     try:
-        program, _ = _trace(_flat_step(inner, params, Leaves.of(state).only, {}), (arrays, arrays, stored))
+        program, _ = _trace(_flat_step(_plain_call(inner, params, {}), Leaves.of(state).only), (arrays, arrays, stored))
     except MixesLeavesError as error:
         raise ValueError(
             f'fuse needs an inner that treats each leaf on its own, but this one mixes "{error.args[0]}" with '
@@ -171,7 +178,7 @@ def _plan_stacks(inner: Any, params: Leaves, state: Any, limits: _Limits) -> dic
     stacks = {}
     for bucket in _buckets(programs, params.arrays, limits):
         name = f"{min(bucket)}+{len(bucket) - 1}"
-        scope.note("bucket", dict.fromkeys(bucket, name))
+        note("bucket", dict.fromkeys(bucket, name))
         for values in zip(*(programs[path].inputs for path in bucket), strict=True):
             paths = [state_paths.get(value, "") for value in values]
             # Counters stay where `metrics` and `end_epoch` look for them.
@@ -195,7 +202,7 @@ def _run_fused(step: FlatStep, arguments: Arguments, inputs: Inputs, limits: _Li
     shared = {value: take(leaf) for value, leaf in values.items() if value not in program.owners}
     shared = dict(run(program.operations[None], shared))
     programs = leaf_programs(program)
-    buckets = _buckets(programs, inputs.subjects, limits)
+    buckets = _buckets(programs, inputs.stored.arrays, limits)
     fused = {path for bucket in buckets for path in bucket}
     for bucket in buckets + [[path] for path in programs if path not in fused]:
         values |= _run_bucket(program, {path: programs[path] for path in bucket}, values, shared)

@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 import jax.numpy as jnp
 import optax
 
-from optaxext._tree.boxes import rebox, rebox_tree, unbox, unbox_tree
+from optaxext._protocol.descriptions import bare, map_own
+from optaxext._tree.boxes import rebox
 from optaxext._tree.checks import check_range
 from optaxext._tree.dtypes import Scalar
 from optaxext._tree.states import find, replace, require_state
@@ -32,10 +33,10 @@ def end_epoch(state: State, loss: Scalar | None = None) -> State:
         raise ValueError(f"loss must be one number, got {loss!r}. Pass the mean over the validation set.")
 
     def advance(name: str, group: GroupState) -> GroupState:
-        group = group._replace(epoch=rebox(group.epoch, optax.safe_increment(unbox(group.epoch))))
+        group = group._replace(epoch=optax.safe_increment(group.epoch))
         if loss is None or group.plateau is None:
             return group
-        return group._replace(plateau=rebox_tree(group.plateau, observe_loss(unbox_tree(group.plateau), loss)))
+        return group._replace(plateau=observe_loss(group.plateau, loss))
 
     return _map_groups(state, advance)
 
@@ -64,9 +65,8 @@ def set_rate_scale(state: State, scales: Mapping[str, Scalar]) -> State:
     def rescale(name: str, group: GroupState) -> GroupState:
         if name not in scales:
             return group
-        old = unbox(group.rate_scale)
         # Adding to the old value keeps its place on the devices, and so the compiled step.
-        return group._replace(rate_scale=rebox(group.rate_scale, 0 * old + jnp.asarray(scales[name], old.dtype)))
+        return group._replace(rate_scale=0 * group.rate_scale + jnp.asarray(scales[name], group.rate_scale.dtype))
 
     return _map_groups(state, rescale)
 
@@ -90,7 +90,10 @@ def _groups_by_name(state: Any, prefix: str = "") -> dict[str, GroupState | None
 
 def _map_groups(state: Any, change: Callable[[str, GroupState], GroupState], prefix: str = "") -> Any:
     def changed(name: str, group: GroupState | None) -> GroupState | None:
-        return group and change(name, group._replace(inner=_map_groups(group.inner, change, f"{name}/")))
+        if group is None:
+            return None
+        inner = _map_groups(group.inner, change, f"{name}/")
+        return map_own(rebox, group, change(name, bare(group)._replace(inner=inner)))
 
     def visit(node: PartitionState) -> PartitionState:
         return PartitionState({name: changed(prefix + name, group) for name, group in node.groups.items()})

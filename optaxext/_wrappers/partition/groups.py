@@ -8,13 +8,12 @@ from typing import Any, Literal
 import jax
 import optax
 
-from optaxext._protocol.inputs import as_transformation
-from optaxext._tree import scope
+from optaxext._protocol.wrapping import as_transformation
 from optaxext._tree.boxes import unbox
 from optaxext._tree.checks import check_choice, check_range, check_rate
 from optaxext._tree.dtypes import Scalar
 from optaxext._tree.paths import Leaves, lookup_by_prefix, quote_paths
-from optaxext._tree.selectors import Selector, check_selector, matches, require_match, show_selector
+from optaxext._tree.selectors import Selector, check_selector, matches, require_match, select, show_selector
 from optaxext._wrappers.partition.plateau import Plateau
 
 
@@ -108,12 +107,13 @@ def require_members(groups: Mapping[str, Group], labels: Any, params: Leaves) ->
         if unused := [name for name in groups if name not in used]:
             raise ValueError(f"labels gives no leaf to {quote_paths(unused)}. Label one, or remove the group.")
         return
-    leaves = scope.all_leaves(params.bare)
-    winners = {_first_match(groups, path, leaf) for path, leaf in leaves.items()}
+    leaves = params.selectable
+    winners = {_first_match(groups, path, leaf) for path, leaf in leaves.items() if leaf is not None}
+    elsewhere = {path: None for path, leaf in leaves.items() if leaf is None}
     for name, group in groups.items():
         if group.select is not None:
             require_match(f'Group "{name}"', group.select, leaves)
-            if name not in winners:
+            if name not in winners and not select(group.select, elsewhere):
                 raise ValueError(
                     f'Group "{name}" gets nothing: earlier groups take all that {show_selector(group.select)} '
                     "selects. The first match wins, so move it up."

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from optaxext._protocol.descriptions import describes
 from optaxext._tree.checks import check_count, check_range
 from optaxext._tree.dtypes import Scalar, as_float, cast_like
 
@@ -49,6 +50,7 @@ class PlateauSettings(NamedTuple):
     cooldown: jax.Array
 
 
+@describes(metrics=lambda state: {"plateau/scale": state.scale, "plateau/bad_epochs": state.bad_epochs})
 class PlateauState(NamedTuple):
     scale: jax.Array
     best: jax.Array

@@ -1,7 +1,7 @@
 """Named parameter groups, each with its own optimizer, rate and clock."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -10,18 +10,19 @@ import numpy as np
 import optax
 
 from optaxext._math.control import as_flag, branch, choose
-from optaxext._math.norms import global_norm, limit_norm
+from optaxext._math.norms import global_norm, limit_factors
 from optaxext._math.reads import scale
-from optaxext._protocol.inputs import Inputs, Widening, read_inputs, value_at
-from optaxext._protocol.wrapping import dense_gradients, init_inner, update_inner, updates_tree, zero_updates
-from optaxext._tree import scope
-from optaxext._tree.boxes import rebox_tree, unbox, unbox_tree
+from optaxext._protocol.descriptions import describes, has_stepped
+from optaxext._protocol.inputs import Inputs, value_at
+from optaxext._protocol.notes import note
+from optaxext._protocol.transformation import transformation
+from optaxext._protocol.wrapping import dense_gradients, init_inner, update_inner, zero_updates
+from optaxext._tree.boxes import rebox_tree
 from optaxext._tree.checks import check_positive, is_traced
-from optaxext._tree.dtypes import Scalar, as_float, cast_like, statistics_dtype, widen
+from optaxext._tree.dtypes import Scalar, as_float, cast_like, statistics_dtype
 from optaxext._tree.paths import Leaves, quote_paths
 from optaxext._tree.sharding import refuse_split
-from optaxext._tree.states import find
-from optaxext._wrappers.partition.group_inner import has_stepped, with_current_hyperparams
+from optaxext._tree.states import find, replace
 from optaxext._wrappers.partition.groups import (
     Group,
     assign,
@@ -33,8 +34,14 @@ from optaxext._wrappers.partition.groups import (
 from optaxext._wrappers.partition.plateau import PlateauState, init_plateau
 
 Arrays = dict[str, jax.Array]
+Factors = tuple[jax.Array, ...]
 
 
+@describes(
+    inner=("inner",),
+    rate="learning_rate",
+    rate_factor=lambda state: jnp.where(state.count == 0, _next_multiplier(state), state.multiplier),
+)
 class GroupState(NamedTuple):
     """`learning_rate` and `multiplier` are those of the latest update; the rate is None for a ready optimizer."""
 
@@ -47,6 +54,7 @@ class GroupState(NamedTuple):
     inner: Any
 
 
+@describes(groups="groups")
 class PartitionState(NamedTuple):
     """A frozen group's state is None."""
 
@@ -84,45 +92,40 @@ def partition(
     groups = dict(groups)
     trained = {name: group for name, group in groups.items() if group.optimizer is not None}
 
-    def init(params: optax.Params) -> PartitionState:
-        leaves = Leaves.of(params)
+    def init(leaves: Leaves) -> PartitionState:
         require_members(groups, labels, leaves)
         members = assign(groups, labels, leaves)
-        _note_members(members, frozen=groups.keys() - trained.keys())
+        note("group", {path: name for name, paths in members.items() for path in paths})
+        note("frozen", {path: True for name, paths in members.items() if name not in trained for path in paths})
         states = {name: _init_group(group, leaves, members[name]) for name, group in trained.items()}
         return PartitionState({name: states.get(name) for name in groups})
 
     def update(
-        updates: optax.Updates,
-        state: PartitionState,
-        params: optax.Params = None,
-        *,
-        active: Mapping[str, Any] | None = None,
-        **extra: Any,
-    ) -> tuple[optax.Updates, PartitionState]:
-        inputs = read_inputs(updates, params)
+        inputs: Inputs, state: PartitionState, /, *, active: Mapping[str, Any] | None = None, **extra: Any
+    ) -> tuple[Arrays, PartitionState]:
         states = _trained_states(state, trained)
         flags, nested_flags = _read_active({} if active is None else active, state)
-        members, dense = assign(groups, labels, inputs.layout), dense_gradients(inputs)
-        grads = {name: _weighted({path: dense[path] for path in members[name]}, trained[name]) for name in trained}
+        members, dense = assign(groups, labels, inputs.stored), dense_gradients(inputs)
+        grads = {name: {path: dense[path] for path in members[name]} for name in trained}
+        factors = {name: _weight_factors(group) for name, group in trained.items()}
         if clip_norm is not None:
             refuse_split("clip_norm", inputs.grads, inputs.params)
-            grads = _clipped(grads, flags, clip_norm)
-
+            clip = limit_factors(_norm(grads, factors, flags), as_float(clip_norm))
+            factors = {name: (*own, *clip) for name, own in factors.items()}
         steps: Arrays = {}
         for name, group in trained.items():
             passed = {**extra, "active": nested_flags[name]} if name in nested_flags else extra
-            step = functools.partial(_step_group, group, inputs, grads[name], states[name], passed)
+            step = functools.partial(_step_group, group, inputs, grads[name], factors[name], states[name], passed)
             own, states[name] = branch(flags[name], step, functools.partial(_rest, inputs, grads[name], states[name]))
             steps |= own
-        return updates_tree(inputs, steps), PartitionState({name: states.get(name) for name in state.groups})
+        return steps, PartitionState({name: states.get(name) for name in state.groups})
 
-    return Widening(init, update)
+    return transformation(init, update)
 
 
-def next_multiplier(state: GroupState) -> jax.Array:
+def _next_multiplier(state: GroupState) -> jax.Array:
     """What the group's next update multiplies its rate by."""
-    return unbox(state.rate_scale) * (1 if state.plateau is None else unbox(state.plateau.scale))
+    return state.rate_scale * (1 if state.plateau is None else state.plateau.scale)
 
 
 def _init_group(group: Group, params: Leaves, paths: list[str]) -> GroupState:
@@ -134,45 +137,54 @@ def _init_group(group: Group, params: Leaves, paths: list[str]) -> GroupState:
 
 
 def _step_group(
-    group: Group, inputs: Inputs, grads: Arrays, state: GroupState, extra: Mapping[str, Any]
+    group: Group, inputs: Inputs, grads: Arrays, factors: Factors, state: GroupState, extra: Mapping[str, Any]
 ) -> tuple[Arrays, GroupState]:
-    own = unbox_tree(state._replace(inner=None))
-    multiplier = next_multiplier(own)
+    own = state._replace(inner=None)
+    multiplier = _next_multiplier(own)
     if group.learning_rate is None:
         rate = None
-        updates, inner = update_inner(optimizer_at(group, None), inputs, grads, state.inner, extra)
+        updates, inner = update_inner(optimizer_at(group, None), inputs, grads, state.inner, extra, factors)
         updates = {path: scale(update, multiplier) for path, update in updates.items()}
     else:
         rate = value_at(group.learning_rate, own.epoch if group.clock == "epoch" else own.count)
         # With x64 enabled, a float64 rate would promote float32 leaves.
         dtype = np.result_type(np.float32, *{statistics_dtype(inputs.subjects[path]) for path in grads})
         optimizer = optimizer_at(group, (rate * multiplier).astype(dtype))
-        inner = with_current_hyperparams(state.inner, lambda: init_inner(optimizer, inputs.layout, grads))
-        updates, inner = update_inner(optimizer, inputs, grads, cast_like(state.inner, inner), extra)
+        inner = _with_current_hyperparams(
+            state.inner, lambda: init_inner(optimizer, inputs.param_leaves or inputs.grad_leaves, grads)
+        )
+        updates, inner = update_inner(optimizer, inputs, grads, cast_like(state.inner, inner), extra, factors)
     moved = own._replace(count=optax.safe_increment(own.count), learning_rate=rate, multiplier=multiplier)
-    own = choose(has_stepped(state.inner, inner), moved, own)
-    return updates, rebox_tree(state._replace(inner=None), own)._replace(inner=inner)
+    return updates, choose(has_stepped(state.inner, inner), moved, own)._replace(inner=inner)
+
+
+def _with_current_hyperparams(state: Any, make_fresh: Callable[[], Any]) -> Any:
+    """`optax.inject_hyperparams` reads its rate from its state, where a factory's new rate has to be put."""
+    kind = optax.InjectStatefulHyperparamsState
+    if not find(state, kind):
+        return state
+    fresh = iter(find(make_fresh(), kind))
+    return replace(
+        state, kind, lambda old: old._replace(hyperparams=rebox_tree(old.hyperparams, next(fresh).hyperparams))
+    )
 
 
 def _rest(inputs: Inputs, grads: Arrays, state: GroupState) -> tuple[Arrays, GroupState]:
     return zero_updates(inputs, grads), state
 
 
-def _weighted(grads: Arrays, group: Group) -> Arrays:
-    if not is_traced(group.grad_weight) and group.grad_weight == 1:
-        return grads
-    return {path: scale(widen(grad), as_float(group.grad_weight)) for path, grad in grads.items()}
+def _weight_factors(group: Group) -> Factors:
+    return (as_float(group.grad_weight),) if is_traced(group.grad_weight) or group.grad_weight != 1 else ()
 
 
-def _clipped(grads: Mapping[str, Arrays], flags: Mapping[str, Any], limit: Scalar) -> dict[str, Arrays]:
+def _norm(grads: Mapping[str, Arrays], factors: Mapping[str, Factors], flags: Mapping[str, Any]) -> jax.Array:
+    """Of the weighted gradients of the groups that step."""
+
     def norm_of(name: str) -> jax.Array:
-        return branch(flags[name], lambda: global_norm(list(grads[name].values())), lambda: as_float(0))
+        own = functools.partial(global_norm, list(grads[name].values()), factors[name])
+        return branch(flags[name], own, lambda: as_float(0))
 
-    norm = global_norm([norm_of(name) for name in grads])
-    return {
-        name: {path: limit_norm(widen(grad), norm, as_float(limit)) for path, grad in own.items()}
-        for name, own in grads.items()
-    }
+    return global_norm([norm_of(name) for name in grads])
 
 
 def _read_active(active: Mapping[str, Any], state: PartitionState) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
@@ -199,10 +211,3 @@ def _trained_states(state: PartitionState, trained: Mapping[str, Group]) -> dict
             'Call init again, or restore the old state into the new with a Checkpointer and missing="init".'
         )
     return states
-
-
-def _note_members(members: Mapping[str, list[str]], frozen: set[str]) -> None:
-    for name, paths in members.items():
-        scope.note("group", {path: "/".join(filter(None, [scope.noted("group", path), name])) for path in paths})
-        if name in frozen:
-            scope.note("frozen", dict.fromkeys(paths, True))

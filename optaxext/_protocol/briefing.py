@@ -1,0 +1,64 @@
+"""What a wrapper tells those of our transformations that lie inside it.
+
+A wrapper hands on float32 views of half-precision leaves, and gradients that it has scaled, since that is what any
+Optax optimizer needs. Ours want what lies behind those: the true dtypes, to round a weight, and the original arrays,
+so that no view is ever stored. Only its own state reaches a transformation whatever Optax code or jit lies between. So
+for the length of one call, the wrapper puts a `Briefed` in the place of each of our states.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from optaxext._protocol.descriptions import is_ours
+from optaxext._tree.states import replace
+
+Arrays = Mapping[str, jax.Array]
+
+
+class Views(NamedTuple):
+    """`views[path]` is `originals[path]`, widened and multiplied by each of `factors`."""
+
+    views: Arrays
+    originals: Arrays
+    factors: tuple[jax.Array, ...] = ()
+
+    def are(self, arrays: Arrays) -> bool:
+        """Whether `arrays` are the very views. After a link that changed them, or a jit, they are not."""
+        return all(self.views.get(path) is array for path, array in arrays.items())
+
+
+NO_VIEWS = Views({}, {})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Briefed:
+    state: Any
+    grads: Views
+    params: Views
+    narrow: tuple[tuple[str, np.dtype], ...] = dataclasses.field(metadata={"static": True})  # stored dtypes by path
+
+    def __getattr__(self, name: str) -> Any:
+        # A user's own wrapper may read a field of the state that it holds.
+        return getattr(object.__getattribute__(self, "state"), name)
+
+
+def brief(state: Any, grads: Views, params: Views, narrow: Mapping[str, np.dtype]) -> Any:
+    """`state` with our outermost states briefed. Arrays go down chains only: other wrappers would carry them along."""
+    if type(state) is tuple:
+        return tuple(brief(link, grads, params, narrow) for link in state)
+    if is_ours(state):
+        return Briefed(state, grads, params, tuple(narrow.items()))
+    if not narrow:
+        return state
+    return jax.tree.map(
+        lambda node: brief(node, NO_VIEWS, NO_VIEWS, narrow) if is_ours(node) else node, state, is_leaf=is_ours
+    )
+
+
+def debrief(state: Any) -> Any:
+    return replace(state, Briefed, lambda briefed: briefed.state)

@@ -1,0 +1,133 @@
+"""What a type of state says of itself. Metrics, reports, checkpoints and importers ask here, and know no types."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from optaxext._tree.boxes import is_box, unbox
+
+State = TypeVar("State")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Description:
+    """Strings name fields of the state. Functions get the state without Flax's boxes, except where they pack it."""
+
+    name: str = ""  # its key in checkpoints; by default the name of its class
+    foreign: bool = False  # another library's, so none of our transformations reads it
+    mirrors: tuple[str, ...] = ()  # hold an array for each parameter
+    buffers: tuple[str, ...] = ()  # those of `mirrors` that hold gradients, as any optimizer would need them to
+    inner: tuple[str, ...] = ()  # hold the state of a wrapped transformation
+    groups: str | None = None  # maps the names of groups to their states
+    rate: str | None = None  # the learning rate of the latest update
+    rate_factor: Callable[[Any], Any] = lambda state: 1  # multiplies that rate, or else the rates inside
+    metrics: Callable[[Any], Mapping[str, jax.Array]] = lambda state: {}
+    gate: Callable[[Any, Any], Any] | None = None  # from the state before and after a call: whether `inner` stepped
+    # For `describe`: {topic: {path: value}}, from the state and the parameters by path.
+    notes: Callable[[Any, Mapping[str, Any]], Mapping[str, Mapping[str, Any]]] = lambda state, params: {}
+    unpack: Callable[[Any], Any] | None = None  # gives the state that this one stores in another layout
+    repack: Callable[[Any, Any], Any] | None = None  # gives this state, holding the values of an unpacked one
+
+
+_by_type: dict[type, Description] = {}
+_by_name: dict[str, Description] = {}
+
+
+def describes(name: str = "", **facts: Any) -> Callable[[type[State]], type[State]]:
+    """A class decorator that gives a NamedTuple its `Description`."""
+
+    def register(kind: type[State]) -> type[State]:
+        description = Description(name=name or kind.__name__, **facts)
+        _by_type[kind] = _by_name[description.name] = description
+        return kind
+
+    return register
+
+
+def description_of(node: Any) -> Description:
+    """That of a state or of its class, and one that says nothing for anything else."""
+    return _by_type.get(node if isinstance(node, type) else type(node), _UNKNOWN)
+
+
+def description_named(name: str) -> Description:
+    """That of the states stored under this name."""
+    return _by_name.get(name, _UNKNOWN)
+
+
+def is_described(node: Any) -> bool:
+    return type(node) in _by_type
+
+
+def is_ours(node: Any) -> bool:
+    return is_described(node) and not description_of(node).foreign
+
+
+def outermost(tree: Any, test: Callable[[Any], Any] = is_described) -> list[Any]:
+    """The nodes that pass `test` and lie in no other that does, in order."""
+    return [node for node in jax.tree.leaves(tree, is_leaf=lambda node: bool(test(node))) if test(node)]
+
+
+def all_states(tree: Any) -> Iterator[Any]:
+    """Every described state at any depth, each before those inside it."""
+    for state in outermost(tree):
+        yield state
+        yield from all_states(tuple(state))
+
+
+def map_own(function: Callable[..., Any], state: Any, *others: Any) -> Any:
+    """`jax.tree.map` over the arrays or boxes of a state. Inner states stay as they are in the last tree."""
+
+    def visit(*nodes: Any) -> Any:
+        if not is_described(nodes[0]):
+            return function(*nodes)
+        inner = description_of(nodes[0]).inner
+        fields = zip(nodes[0]._fields, zip(*nodes, strict=True), strict=True)
+        return nodes[0]._make(same[-1] if field in inner else map_own(function, *same) for field, same in fields)
+
+    return jax.tree.map(visit, state, *others, is_leaf=lambda node: is_box(node) or is_described(node))
+
+
+def bare(state: State) -> State:
+    """The state without Flax's boxes. Inner states keep theirs, since Optax wants them where the parameters do."""
+    return map_own(unbox, state)
+
+
+def has_stepped(old: Any, new: Any) -> Any:
+    """Whether a call that turned the state `old` into `new` reached an optimizer, through whatever gates it."""
+    gates = (outermost(tree, lambda node: description_of(node).gate) for tree in (old, new))
+    passed = [
+        gate(bare(before), bare(after)) & has_stepped(tuple(before), tuple(after))
+        for before, after in zip(*gates, strict=True)
+        if (gate := description_of(before).gate)
+    ]
+    return not passed or jnp.any(jnp.stack(passed))
+
+
+def is_packed(node: Any) -> bool:
+    return description_of(node).unpack is not None
+
+
+def unpack(tree: Any) -> Any:
+    """`tree` with each outermost packed state replaced by the one that it stores."""
+
+    def visit(node: Any) -> Any:
+        function = description_of(node).unpack
+        return function(node) if function else node
+
+    return jax.tree.map(visit, tree, is_leaf=is_packed)
+
+
+def repack(like: Any, unpacked: Any) -> Any:
+    """The inverse of `unpack`: the values of `unpacked`, laid out as they are in `like`."""
+
+    def visit(node: Any, values: Any) -> Any:
+        function = description_of(node).repack
+        return function(node, values) if function else values
+
+    return jax.tree.map(visit, like, unpacked, is_leaf=is_packed)
+
+
+_UNKNOWN = Description(foreign=True)

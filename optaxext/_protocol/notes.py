@@ -1,0 +1,46 @@
+"""What `init` tells `describe` about how it treats each leaf, where the state alone does not show it.
+
+A note is an equation of the traced program that computes nothing. So it passes through any code around `init`, and
+through jit's cache.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive, jaxprs_in_params
+from jax.interpreters import mlir
+
+_MUTED = "optaxext_repeated_init"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Note:
+    topic: str
+    values: Mapping[str, Any] = dataclasses.field(repr=False)  # by parameter path
+
+
+def note(topic: str, values: Mapping[str, Any]) -> None:
+    _note_p.bind(note=Note(topic, values))
+
+
+def muted() -> Any:
+    """A context whose notes are not read."""
+    return jax.named_scope(_MUTED)
+
+
+def notes_in(jaxpr: Any) -> Iterator[Note]:
+    """In the order in which they were taken."""
+    for equation in jaxpr.eqns:
+        if _MUTED not in str(equation.source_info.name_stack):
+            yield from [equation.params["note"]] if equation.primitive is _note_p else ()
+            for inner in jaxprs_in_params(equation.params):
+                yield from notes_in(inner)
+
+
+_note_p = Primitive("optaxext_note")
+_note_p.multiple_results = True
+_note_p.def_impl(lambda *, note: [])
+_note_p.def_abstract_eval(lambda *, note: [])
+mlir.register_lowering(_note_p, lambda ctx, *, note: [])

@@ -1,0 +1,170 @@
+"""A leaf rule is the maths of one array. One driver walks the tree for every rule."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from optaxext._math.reads import Gradient
+from optaxext._protocol.descriptions import description_of, is_ours
+from optaxext._protocol.inputs import Inputs, check_state_shapes
+from optaxext._protocol.notes import note
+from optaxext._protocol.transformation import transformation
+from optaxext._tree.axes import Axes, AxesRules, check_axes, layout_of, require_rules_match
+from optaxext._tree.dtypes import statistics_dtype
+from optaxext._tree.layout import Layout
+from optaxext._tree.masks import check_mask, masked_paths, require_mask_fits
+from optaxext._tree.paths import Leaves
+from optaxext._tree.sharding import refuse_split, zeros_for
+
+Slots = dict[str, jax.Array]
+Stepped = tuple[jax.Array, Slots]
+
+
+@dataclasses.dataclass(frozen=True)
+class Leaf:
+    """What a rule knows of a parameter. Leaves that agree in all of it are traced once."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype  # as it is stored, whatever a wrapper hands over
+    layout: Layout
+    masks: frozenset[str]  # those of the rule's masks that select it
+
+
+class Slot(NamedTuple):
+    """One array of a leaf's state. It is sharded as the axes that it keeps are."""
+
+    axes: tuple[int, ...] | None = None  # None keeps all
+    dtype: Any = None  # None is that of the leaf's statistics
+    first: Callable[[jax.Array], jax.Array] = lambda zeros: zeros
+
+
+@dataclasses.dataclass(frozen=True)
+class LeafRule:
+    """An optimizer or a link that treats each leaf on its own.
+
+    Attributes:
+        name: For errors.
+        step: `(grad, param, slots, leaf, scalars) -> (update, slots)`, a function of its arguments alone. `grad` is a
+            `Gradient`, which may carry a clip's factor. It must keep the slices along `leaf.layout.stack` apart, so
+            that `train_step` can step one at a time.
+        scalars: From the count, what all leaves share in one step.
+        state: A described NamedTuple, which may hold others. Its `mirrors` hold the slots of that name by path, its
+            `count` counts steps, and any other field records the scalar of that name.
+        slots: What a leaf needs.
+        masks: By the name of their argument: selectors or trees of booleans. None selects every leaf.
+        needs_params: Without it, `param` is None.
+        needs_whole: Whether the step of this leaf would be wrong for one shard of it.
+        for_path: The scalars of one leaf, where they depend on its path.
+        notes: What `describe` is told about a leaf, by topic.
+    """
+
+    name: str
+    step: Callable[..., Stepped]
+    scalars: Callable[[Any], Any]
+    state: Any = optax.EmptyState
+    slots: Callable[[Leaf], Mapping[str, Slot]] = lambda leaf: {}
+    axes: AxesRules = dataclasses.field(default_factory=Axes)
+    masks: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    needs_params: bool = False
+    needs_whole: Callable[[Leaf], bool] = lambda leaf: True
+    for_path: Callable[[Any, str, Leaf], Any] = lambda scalars, path, leaf: scalars
+    notes: Callable[[Leaf], Mapping[str, Any]] = lambda leaf: {}
+
+
+def from_rule(rule: LeafRule) -> optax.GradientTransformationExtraArgs:
+    """The transformation that applies `rule` to every trainable leaf."""
+    check_axes(rule.axes)
+    for name, mask in rule.masks.items():
+        check_mask(name, mask)
+    return transformation(functools.partial(_init, rule), functools.partial(_update, rule))
+
+
+def _init(rule: LeafRule, params: Leaves) -> Any:
+    require_rules_match(rule.axes, params.selectable)
+    for name, mask in rule.masks.items():
+        require_mask_fits(name, mask, params)
+    slots: dict[str, Slots] = {}
+    notes: dict[str, dict[str, Any]] = {}
+    for path, leaf in _leaves(rule, params, None).items():
+        for topic, value in rule.notes(leaf).items():
+            notes.setdefault(topic, {})[path] = value
+        for name, slot in rule.slots(leaf).items() if 0 not in leaf.shape else ():
+            zeros = zeros_for(params.nodes[path], slot.dtype or statistics_dtype(leaf), slot.axes)
+            slots.setdefault(name, {})[path] = jax.tree.map(slot.first, zeros)
+    for topic, values in notes.items():
+        note(topic, values)
+    count = jnp.zeros((), jnp.int32)
+    return _assemble(rule.state, slots, count, rule.scalars(count))
+
+
+def _update(rule: LeafRule, inputs: Inputs, state: Any, /, **_: Any) -> tuple[Slots, Any]:
+    params = inputs.require_params(rule.name) if rule.needs_params else {}
+    fields = _fields(state)
+    slots = {name: dict(field) for name, field in fields.items() if isinstance(field, Mapping)}
+    leaves = _leaves(rule, inputs.stored, slots)
+    leaves = {path: leaves[path] for path, grad in inputs.grads.items() if grad.size}
+    whole = {path: inputs.grads[path] for path, leaf in leaves.items() if rule.needs_whole(leaf)}
+    refuse_split(rule.name, whole, inputs.params)
+    needed = {path: rule.slots(leaf) for path, leaf in leaves.items()}
+    for name, field in slots.items():
+        shapes = {path: _shape(leaves[path], own[name]) for path, own in needed.items() if name in own}
+        check_state_shapes(rule.name, shapes, field)
+    count = fields.get("count")
+    scalars, step, updates = rule.scalars(count), _jitted(rule.step), {}
+    grads, factors = inputs.unscaled(inputs.grads)
+    for path, leaf in leaves.items():
+        old, own = {name: slots[name][path] for name in needed[path]}, rule.for_path(scalars, path, leaf)
+        updates[path], new = step(Gradient(grads[path], factors), params.get(path), old, leaf, own)
+        for name in old:
+            slots[name][path] = new[name]
+    if not fields:
+        return updates, state
+    return updates, _assemble(rule.state, slots, None if count is None else optax.safe_increment(count), scalars)
+
+
+@functools.lru_cache(maxsize=256)
+def _jitted(step: Callable[..., Stepped]) -> Callable[..., Stepped]:
+    """Leaves of one kind are then traced and lowered once. XLA inlines the call."""
+    return jax.jit(step, static_argnums=3)
+
+
+def _leaves(rule: LeafRule, params: Leaves, slots: Mapping[str, Slots] | None) -> dict[str, Leaf]:
+    selected = {name: masked_paths(name, mask, params) for name, mask in rule.masks.items()}
+
+    def leaf_at(path: str, param: Any) -> Leaf:
+        kept = [field[path].ndim for field in (slots or {}).values() if path in field]
+        was_factored = None if slots is None else any(ndim < len(param.shape) for ndim in kept)
+        layout = layout_of(rule.axes, path, param, was_factored=was_factored)
+        masks = frozenset(name for name, paths in selected.items() if path in paths)
+        return Leaf(param.shape, jnp.dtype(param.dtype), layout, masks)
+
+    return {path: leaf_at(path, param) for path, param in params.arrays.items()}
+
+
+def _shape(leaf: Leaf, slot: Slot) -> tuple[int, ...]:
+    return leaf.shape if slot.axes is None else tuple(leaf.shape[axis] for axis in slot.axes)
+
+
+def _fields(state: Any) -> dict[str, Any]:
+    """Of a state and of the states in it."""
+    fields: dict[str, Any] = {}
+    for name, value in state._asdict().items() if is_ours(state) else ():
+        fields |= _fields(value) if is_ours(value) else {name: value}
+    return fields
+
+
+def _assemble(kind: Any, slots: Mapping[str, Slots], count: Any, scalars: Any) -> Any:
+    def field(name: str) -> Any:
+        if not description_of(kind.__annotations__[name]).foreign:
+            return _assemble(kind.__annotations__[name], slots, count, scalars)
+        if name in description_of(kind).mirrors:
+            return slots.get(name, {})
+        return count if name == "count" else jnp.copy(getattr(scalars, name))
+
+    return kind._make(map(field, kind._fields))
