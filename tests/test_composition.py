@@ -85,7 +85,7 @@ def test_a_clip_reaches_a_rule_in_the_order_written():
 
 
 def test_a_groups_schedule_waits_while_optax_drops_a_step():
-    group = ox.Group(lambda rate: optax.apply_if_finite(optax.sgd(rate), 3), learning_rate=lambda step: 10.0**step)
+    group = ox.Group(lambda rate: optax.apply_if_finite(optax.sgd(rate), 3), learning_rate=lambda step: 10**step)
     gradients = [{"w": jnp.full((), value)} for value in (1.0, np.nan, 1.0)]
     assert_close(train(ox.partition({"all": group}), {"w": jnp.zeros(())}, gradients)[0], -11.0)
 
