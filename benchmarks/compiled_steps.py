@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax.experimental import topologies
-from jax.sharding import AxisType, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import AxisType, NamedSharding, PartitionSpec, make_single_device_sharding
 
 import optaxext as ox
 from benchmarks import program_text, workloads
-from benchmarks.compiled import ADAMW, OPTAX, PALLAS, XLA, Table
+from benchmarks.compiled_targets import ADAMW, OPTAX, PALLAS, XLA, Table
 
 RATE = 1e-2
 COVERAGE = {
@@ -153,7 +153,7 @@ def _gpu() -> Any:
 
 
 def _compile_on(device: Any, tx: optax.GradientTransformation, params: Any) -> Any:
-    sharding = SingleDeviceSharding(device)
+    sharding = make_single_device_sharding(device)
     return _compile(tx, *jax.tree.map(lambda leaf: _placed(leaf, sharding), (params, jax.eval_shape(tx.init, params))))
 
 
