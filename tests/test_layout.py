@@ -12,8 +12,9 @@ import optaxext as ox
 PACKAGE = pathlib.Path(ox.__file__).parent
 LAYERS = [
     {"demo"},
-    {"__init__", "_transforms"},
-    {"config", "checkpoint", "interop", "plot"},
+    {"_transforms"},
+    # `config` finds its names in the public interface, which loads it on first use.
+    {"__init__", "config", "checkpoint", "interop", "plot"},
     {"_inspect"},
     {"_step"},
     {"presets"},
@@ -63,7 +64,7 @@ def test_no_private_jax_is_used():
 
 
 def test_importing_loads_neither_flax_orbax_nor_matplotlib():
-    code = "import sys, optaxext; print(sorted({'flax', 'orbax', 'matplotlib', 'yaml'} & sys.modules.keys()))"
+    code = "import sys, optaxext; print(sorted({'flax', 'orbax', 'matplotlib', 'ruamel.yaml'} & sys.modules.keys()))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"
 
 

@@ -8,19 +8,16 @@ import optax
 
 from optaxext._tree.paths import Leaves
 from optaxext._wrappers.partition.groups import assign
-from optaxext.config._calls import Call
+from optaxext.config._calls import Call, wrap
 from optaxext.config._data import Budget, plain_copy
-from optaxext.config._groups import INHERITED, PARTITION_KEYS, Partition, read_partition, reader_for
+from optaxext.config._groups import INHERITED, PARTITION_KEYS, Partition, read_partition, reader_for, wrapper_keys
 from optaxext.config._nodes import Node
 from optaxext.config._registry import is_name
 from optaxext.config._values import is_off
-from optaxext.config._wrappers import make_around, read_wrapper
-
-_KEYS = (*INHERITED, *PARTITION_KEYS, "skip_spikes", "accumulate")
 
 
 def build(config: Mapping[str, Any]) -> optax.GradientTransformationExtraArgs:
-    """The transformation that `config` describes: a `partition`, inside `skip_spikes` and `accumulate` if it asks.
+    """The transformation that `config` describes: a `partition`, inside the wrappers that it asks for.
 
     ```python
     import optaxext as ox
@@ -39,14 +36,14 @@ def build(config: Mapping[str, Any]) -> optax.GradientTransformationExtraArgs:
     if isinstance(config, str | os.PathLike):
         raise ValueError(f"build takes a config, got the path {config!r}. Call config.build(config.load(path)).")
     root, budget = Node(plain_copy(config)), Budget()
-    settings = _hoist_partition(root.fields(_KEYS, "a config"))
+    settings = _hoist_partition(root.fields((*INHERITED, *PARTITION_KEYS, *wrapper_keys()), "a config"))
     grouped = read_partition(root, settings, budget)
     reader, tx = reader_for(settings, budget), grouped.tx
-    if not is_off(settings.get("skip_spikes")):
-        tx = make_around(read_wrapper(reader, "skip_spikes", settings["skip_spikes"]), tx)
-    if not is_off(settings.get("accumulate")):
-        tx = _accumulate_unfrozen(read_wrapper(reader, "accumulate", settings["accumulate"]), tx, grouped)
-    return tx
+    for key in wrapper_keys():
+        if not is_off(settings.get(key)):
+            call = reader.switch(key, settings[key])
+            tx = _accumulate_unfrozen(call, tx, grouped) if key == "accumulate" else wrap(tx, [call])
+    return optax.with_extra_args_support(tx)
 
 
 def _hoist_partition(settings: dict[str, Node]) -> dict[str, Node]:
@@ -63,7 +60,7 @@ def _hoist_partition(settings: dict[str, Node]) -> dict[str, Node]:
 def _accumulate_unfrozen(call: Call, inner: Any, grouped: Partition) -> optax.GradientTransformationExtraArgs:
     """The accumulator, told to ignore exactly the leaves that end up frozen."""
     frozen = [name for name, group in grouped.groups.items() if group.optimizer is None]
-    plain = make_around(call, inner)
+    plain = wrap(inner, [call])
     if not frozen:
         return plain
 
@@ -71,11 +68,8 @@ def _accumulate_unfrozen(call: Call, inner: Any, grouped: Partition) -> optax.Gr
         members = assign(grouped.groups, grouped.labels, Leaves.of(tree))
         return any(members[name] for name in frozen)
 
-    def is_frozen(path: str, leaf: Any) -> bool:
-        return has_frozen({path: leaf})
-
-    also = call.arguments.get("ignore")
-    ignoring = make_around(call, inner, ignore=is_frozen if also is None else [is_frozen, also])
+    also = [call.arguments["ignore"]] if call.arguments.get("ignore") else []
+    ignoring = call.make(inner=inner, ignore=[lambda path, leaf: has_frozen({path: leaf}), *also])
 
     def init(params: optax.Params) -> optax.OptState:
         # A frozen group that takes the rest may be empty, but a selector that matches nothing is an error.

@@ -9,16 +9,15 @@ import inspect
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
+import jax.numpy as jnp
 import optax
 
-from optaxext import presets
-from optaxext._links.kahan import kahan_summation
-from optaxext._links.stochastic_rounding import stochastic_rounding
-from optaxext._tree.checks import float_dtype
 from optaxext._wrappers.partition.transformation import partition
 from optaxext.config import _values
-from optaxext.config._nodes import Node, blaming, show, suggest
-from optaxext.config._registry import Entry, Kind, is_known, look_up
+from optaxext.config._nodes import Node, blaming, fold_key, show, suggest
+from optaxext.config._registry import Entry, Kind, find, look_up
+
+ROUNDING = ("kahan_summation", "stochastic_rounding")
 
 _RATE_NAMES = ("learning_rate", "lr")
 _PEAK_NAMES = ("peak", "target", "peak_value", "max_rate", "init_value", "value", *_RATE_NAMES)
@@ -44,28 +43,31 @@ class Call:
                     yield from child.walk()
         yield self
 
-    def make(self, rate: Any = None, takers: Collection["Call"] = ()) -> Any:
+    def make(self, rate: Any = None, takers: Collection["Call"] = (), **changes: Any) -> Any:
         """The thing itself, with `rate` given to those calls inside it that are `takers`."""
-        arguments = {name: _made(value, rate, takers) for name, value in self.arguments.items()}
-        if self in takers and self.rate_name is not None:
-            arguments.pop(self.rate_name, None)
-            arguments |= {} if rate is None else self._rate_arguments(rate)
-        self._require_arguments(arguments, self.rate_name if self in takers else None)
+        arguments = {name: _made(value, rate, takers) for name, value in self.arguments.items()} | changes
+        rate_name = self.rate_name if self in takers else None
+        if rate_name is not None:
+            arguments.pop(rate_name, None)
+        if rate_name is not None and rate is not None:
+            arguments[rate_name] = rate
+            if self.entry.source == "ours" and "relative_step" in self.entry.parameters:
+                arguments.setdefault("relative_step", False)  # With a rate, the default of True can only be an error.
+        if missing := [name for name in self.entry.required if name not in arguments]:
+            remedy = "Set learning_rate." if missing == [rate_name] else "Write {name: ..., key: value}."
+            raise self.node.error(f"{self.entry.name} needs {' and '.join(missing)}. {remedy}")
         with blaming(self.node, self.nodes):
             made = _invoke(self.entry, arguments)
         if not any(_is_of_kind(made, kind) for kind in self.kinds):
             raise self.node.error(f"{self.entry.name} returns {show(made)}, which is no {' or '.join(self.kinds)}.")
         return made
 
-    def _rate_arguments(self, rate: Any) -> dict[str, Any]:
-        # With a rate, Transformers' default of relative_step=True can only be an error.
-        is_implied = self.entry.factory is presets.transformers and "relative_step" not in self.arguments
-        return {str(self.rate_name): rate} | ({"relative_step": False} if is_implied else {})
 
-    def _require_arguments(self, arguments: Collection[str], rate_name: str | None) -> None:
-        if missing := [name for name in self.entry.required if name not in arguments]:
-            remedy = "Set learning_rate." if missing == [rate_name] else "Write {name: ..., key: value}."
-            raise self.node.error(f"{self.entry.name} needs {' and '.join(missing)}. {remedy}")
+def wrap(inner: Any, calls: list[Call]) -> Any:
+    """`inner` inside each of `calls` that is a wrapper, and followed by each that is a link."""
+    for call in calls:
+        inner = call.make(inner=inner) if "inner" in call.entry.parameters else optax.chain(inner, call.make())
+    return inner
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,6 +104,26 @@ class Reader:
     def number_or_schedule(self, node: Node) -> Any:
         return self.schedule(node).make() if _names_something(node) else _values.read_number(node)
 
+    def switch(self, key: str, node: Node) -> Call:
+        """The wrapper or link that `key` names, still without its `inner`."""
+        entry = look_up(node.holding(key), ("transformation",))
+        names = [name for name in entry.parameters if name != "inner"]
+        if "rule" not in names:
+            arguments = _values.switch_arguments(node, key)
+            arguments.fields(names, key, is_open=entry.takes_any_key)
+            return self.call(entry, ("transformation",), arguments)
+        # The rule stands alone, or under `rule`, or beside the accumulator's own options.
+        options = _values.switch_arguments(node, key) if isinstance(node.value, dict) else node.holding({})
+        if isinstance(node.value, dict) and options.get("name") is None:
+            if "rule" not in options.fields(("name", *names), key):
+                raise node.error(f"{key} needs a rule. Write {{rule: 8}} or {{name: angle_threshold}}, say.")
+            return self.call(entry, ("transformation",), options)
+        names.remove("rule")
+        own = {name: value for name, value in options.value.items() if fold_key(name) in names}
+        call, rule = self.call(entry, ("transformation",), options.holding(own)), options.without(*names)
+        call.nodes["rule"], call.arguments["rule"] = node, self.rule(rule if rule.value else node)
+        return call
+
     def call(self, entry: Entry, kinds: tuple[Kind, ...], node: Node) -> Call:
         nodes = node.fields(list(entry.parameters), entry.name, is_open=entry.takes_any_key)
         is_schedule = "transformation" not in kinds
@@ -112,7 +134,7 @@ class Reader:
             elif name == call.rate_name and not is_schedule:
                 call.arguments[name] = None if child.value is None else self.number_or_schedule(child)
             else:
-                call.arguments[name] = self._argument(entry, name, child)
+                call.arguments[name] = self.argument(entry, name, child)
         return call
 
     def _chain(self, node: Node, links: Node) -> Call:
@@ -120,46 +142,45 @@ class Reader:
         if not calls:
             raise links.error("A chain needs at least one link. To freeze a group, write optimizer: frozen.")
         for call in calls[:-1]:
-            if call.entry.factory in (kahan_summation, stochastic_rounding):
+            if call.entry.name.rpartition(".")[2] in ROUNDING:
                 raise call.node.error(f"A link after {call.entry.name} would undo its rounding. Move it to the end.")
         return Call(_CHAIN, ("transformation",), node, {}, {"links": calls})
 
-    def _argument(self, entry: Entry, name: str, node: Node) -> Any:
-        if name not in entry.parameters:
+    def argument(self, entry: Entry, name: str, node: Node) -> Any:
+        """The value for one parameter of `entry`, read as its name and annotation ask."""
+        if (parameter := entry.parameters.get(name)) is None:
             return node.value
-        accepted = _values.accepted_types(entry.parameters[name])
-        is_optional = entry.parameters[name].default is None or type(None) in accepted or name == "weight_decay_mask"
-        if node.value is None and is_optional:
+        accepted = _values.accepted_types(parameter)
+        if node.value is None and (parameter.default is None or type(None) in accepted or name == "weight_decay_mask"):
             return None
         if name == "inner" or accepted & {optax.GradientTransformation, optax.GradientTransformationExtraArgs}:
             return self.transformation(node)
-        if (special := self._reader_for(entry, name)) is not None:
+        if (special := _values.reader_by_type(parameter) or self._reader_by_name(entry, name)) is not None:
             return special(node)
         if collections.abc.Callable in accepted and _names_something(node, strictly=bool(accepted & {str, float})):
             return self.schedule(node).make()
         if accepted == {collections.abc.Callable}:
             raise node.mismatch("a schedule")
-        if entry.source in ("optax", "contrib") and node.value != entry.parameters[name].default:
+        if entry.source in ("optax", "contrib") and node.value != parameter.default:
             _values.check_optax_range(name, node)
-        value = _values.read_typed(node, accepted)
+        # Our own factories list their keywords when they refuse one.
+        value = node.value if entry.source == "ours" and accepted == {str} else _values.read_typed(node, accepted)
         # Any text that a built-in factory takes is a keyword, such as "cosine".
         return value.lower() if isinstance(value, str) and entry.source != "registered" else value
 
-    def _reader_for(self, entry: Entry, name: str) -> Callable[[Node], Any] | None:
-        """Arguments that are known by their name. A registered factory may mean something else by it."""
+    def _reader_by_name(self, entry: Entry, name: str) -> Callable[[Node], Any] | None:
+        """A registered factory may mean something else by these names."""
         if entry.source == "registered":
             return None
         if name.endswith("mask"):
             return _values.read_mask if entry.source == "ours" else _values.read_optax_mask
         if "dtype" in name:
-            return _read_dtype
+            return lambda node: _values.read_dtype(node, jnp.number if entry.source == "ours" else jnp.floating)
         readers: dict[str, Callable[[Node], Any]] = {
-            "axes": _values.read_axes,
-            "axis_name": _read_axis_name,
+            "axis_name": _values.read_axis_name,
             "boundaries": lambda node: [_values.read_number(each, whole=True) for each in node.elements()],
-            "boundaries_and_scales": _read_boundaries,
+            "boundaries_and_scales": _values.read_boundaries,
             "cosine_kwargs": lambda node: [self.call(_CYCLE, ("schedule",), each) for each in node.elements()],
-            "ignore": _values.read_selector,
             "rule": self.rule,
             "schedules": lambda node: [self.schedule(each) for each in node.elements()],
         }
@@ -182,7 +203,7 @@ def _split(node: Node, kinds: tuple[Kind, ...]) -> tuple[Entry, Node]:
         misspelled = next((child for key, child in keys.items() if suggest(key, ["name"])), None)
         if misspelled is not None:
             raise misspelled.error(f"Unknown key {show(misspelled.path[-1])}, and no name. Did you mean 'name'?")
-        example = next(filter(is_known, keys), "...")
+        example = next(filter(find, keys), "...")
         raise node.error(f"The key name is missing. Write {{name: {example}, ...}}, with the arguments beside it.")
     node.holding(dict.fromkeys(keys)).fields(["name"], "", is_open=True)  # refuses "name" beside "Name"
     return look_up(name, kinds), node.without("name")
@@ -191,7 +212,7 @@ def _split(node: Node, kinds: tuple[Kind, ...]) -> tuple[Entry, Node]:
 def _names_something(node: Node, *, strictly: bool = False) -> bool:
     """Text that starts like a number is a mistyped number. `strictly` leaves any unknown text to the caller."""
     if isinstance(node.value, str):
-        return is_known(node.value) or (not strictly and node.value[:1].isalpha())
+        return find(node.value) is not None or (not strictly and node.value[:1].isalpha())
     return isinstance(node.value, dict)
 
 
@@ -228,35 +249,6 @@ def _is_of_kind(made: Any, kind: Kind) -> bool:
     if kind == "schedule":
         return callable(made) or isinstance(made, _Cycle)
     return hasattr(made, "init") and hasattr(made, "update" if kind == "transformation" else "observe")
-
-
-def _read_dtype(node: Node) -> Any:
-    if not isinstance(node.value, str):
-        raise node.mismatch("the name of a dtype", "Write bfloat16, say.")
-    known = ("bfloat16", "float16", "float32", "float64")
-    name = node.value.lower().rpartition(".")[2]
-    try:
-        float_dtype("dtype", name)
-    except (ValueError, SyntaxError):
-        remedy = suggest(name, known) or f"Write one of {', '.join(known)}."
-        raise node.mismatch("a floating-point dtype", remedy) from None
-    return name
-
-
-def _read_axis_name(node: Node) -> Any:
-    names = node.elements() if isinstance(node.value, list) else [node]
-    return tuple(_values.read_typed(name, {str}) for name in names)
-
-
-def _read_boundaries(node: Node) -> dict[int, Any]:
-    scales = {}
-    for key, scale in node.entries("a mapping from step to factor").items():
-        with blaming(scale, {}):
-            step = int(_values.read_number(scale.holding(float(key)), whole=True))
-        if step in scales:
-            raise scale.error(f"Duplicate key: step {step} is given twice. Remove one.")
-        scales[step] = _values.read_number(scale)
-    return scales
 
 
 class _Cycle(dict[str, Any]):

@@ -21,13 +21,15 @@ TOO_DEEP = f"The config is nested more than {MAX_DEPTH} levels deep, which is th
 
 
 class Budget:
-    """Counts values, so that a small file cannot stand for a huge config."""
+    """Counts values and levels, so that a small file cannot stand for a huge config."""
 
     def __init__(self) -> None:
         self._left = MAX_VALUES
 
-    def spend(self, values: int = 1) -> None:
+    def spend(self, values: int = 1, path: KeyPath = ()) -> None:
         self._left -= values
+        if len(path) > MAX_DEPTH:
+            raise ConfigError(TOO_DEEP, path[:3])
         if self._left < 0:
             raise ConfigError(
                 f"The config holds more than {MAX_VALUES:,} values once aliases and inherited settings are expanded, "
@@ -43,21 +45,18 @@ def plain_copy(config: Any) -> dict[str, Any]:
 
 
 def plain_value(value: Any, path: KeyPath, budget: Budget) -> Any:
-    budget.spend()
-    if len(path) > MAX_DEPTH:
-        raise ConfigError(TOO_DEEP, path[:3])
+    budget.spend(path=path)
     if isinstance(value, Mapping):
         return _plain_mapping(value, path, budget)
     if isinstance(value, list | tuple) and not hasattr(value, "_fields"):
         return [plain_value(item, (*path, index), budget) for index, item in enumerate(value)]
     scalar = _plain_scalar(value, path)
-    is_empty_group = scalar is None and len(path) > 1 and fold_key(str(path[-2])) == "groups"
-    return {} if is_empty_group else scalar
+    return {} if scalar is None and is_groups(path[:-1]) else scalar
 
 
-def count_values(value: Any) -> int:
-    children = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return 1 + sum(map(count_values, children))
+def is_groups(path: KeyPath) -> bool:
+    """Whether the keys under `path` are the names of groups."""
+    return bool(path) and fold_key(str(path[-1])) == "groups"
 
 
 def _plain_mapping(mapping: Mapping[Any, Any], path: KeyPath, budget: Budget) -> dict[str, Any]:
@@ -65,16 +64,11 @@ def _plain_mapping(mapping: Mapping[Any, Any], path: KeyPath, budget: Budget) ->
     for key, value in mapping.items():
         if not isinstance(key, str | numbers.Integral) or isinstance(key, bool):
             raise ConfigError(f"Keys must be text, got {show(key)}. Pass a string.", path)
-        _check_length(str(key), path)
+        _plain_scalar(str(key), path)  # checks its length
         if str(key) in copy:
             raise ConfigError("Duplicate key: it is given as a number and as text. Remove one.", (*path, str(key)))
         copy[str(key)] = plain_value(value, (*path, str(key)), budget)
     return copy
-
-
-def _check_length(text: str, path: KeyPath) -> None:
-    if len(text) > MAX_TEXT:
-        raise ConfigError(f"{show(text)} is longer than {MAX_TEXT:,} characters, which is the limit. Split it.", path)
 
 
 def _plain_scalar(value: Any, path: KeyPath) -> Any:
@@ -82,8 +76,9 @@ def _plain_scalar(value: Any, path: KeyPath) -> Any:
         value = value.item()
     if value is None or isinstance(value, bool):
         return value
+    if isinstance(value, str) and len(value) > MAX_TEXT:
+        raise ConfigError(f"{show(value)} is longer than {MAX_TEXT:,} characters, which is the limit. Split it.", path)
     if isinstance(value, str):
-        _check_length(value, path)
         # TOML has no null, and people bring Python's None to the other formats.
         return None if value.lower() in ("none", "null") else str.__str__(value)
     if isinstance(value, int | float):

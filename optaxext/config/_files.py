@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from optaxext.config._build import build
-from optaxext.config._data import MAX_BYTES, plain_copy
-from optaxext.config._formats import decode, format_of
-from optaxext.config._nodes import ConfigError, KeyPath, show
+from optaxext.config._data import MAX_BYTES, TOO_DEEP, plain_copy
+from optaxext.config._formats import FORMATS, decode
+from optaxext.config._nodes import ConfigError, Lines, show
 from optaxext.config._overrides import Applied, Overrides, apply_overrides
 
 _TOO_LARGE = f"The file is larger than {MAX_BYTES // 2**20} MiB, which is the limit for a config."
@@ -37,7 +37,7 @@ def load(path: str | os.PathLike[str], overrides: Overrides | None = ()) -> dict
         OSError: If the file cannot be read.
     """
     file = _as_path("load(path, overrides)", path)
-    lines: dict[KeyPath, int] = {}
+    lines: Lines = {}
     applied: list[Applied] = []
     try:
         data, lines = _read(file)
@@ -64,9 +64,10 @@ def dump(config: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
     """
     file = _as_path("dump(config, path)", path)
     try:
-        write = format_of(file).write
         build(config)
-        content = write(plain_copy(config)).encode()
+        _, write = FORMATS[file.suffix.lower()]
+        # A no-break space that is meant must survive `decode`. Every writer puts it in double quotes.
+        content = write(plain_copy(config)).replace("\xa0", "\\u00a0").encode()
         if len(content) > MAX_BYTES:
             raise ConfigError(_TOO_LARGE)
     except (ConfigError, UnicodeEncodeError) as error:
@@ -81,11 +82,14 @@ def dump(config: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
 def _as_path(call: str, path: Any) -> pathlib.Path:
     if not isinstance(path, str | os.PathLike):
         raise ValueError(f"path must be the name of a file, got {show(path)}. Call config.{call}.")
-    return pathlib.Path(path).expanduser()
+    file = pathlib.Path(path).expanduser()
+    if file.suffix.lower() not in FORMATS:
+        raise ValueError(f"{path}: The suffix {file.suffix!r} names no format. End it in one of {', '.join(FORMATS)}.")
+    return file
 
 
-def _read(file: pathlib.Path) -> tuple[Any, dict[KeyPath, int]]:
-    parse = format_of(file).parse
+def _read(file: pathlib.Path) -> tuple[Any, Lines]:
+    parse, _ = FORMATS[file.suffix.lower()]
     with file.open("rb") as stream:
         raw = stream.read(MAX_BYTES + 1)
     if len(raw) > MAX_BYTES:
@@ -94,14 +98,16 @@ def _read(file: pathlib.Path) -> tuple[Any, dict[KeyPath, int]]:
         data, lines = parse(decode(raw))
     except ConfigError:
         raise
-    except ValueError as error:  # Python refuses an integer of thousands of digits.
+    except RecursionError:
+        raise ConfigError(TOO_DEEP) from None
+    except (ValueError, OverflowError, AssertionError) as error:  # a huge integer or escape, or an unknown %YAML
         raise ConfigError(str(error)) from None
     if data is None:
         raise ConfigError("The file holds no settings. Give at least an optimizer, such as adafactor.")
     return data, lines
 
 
-def _origin(error: ConfigError, lines: Mapping[KeyPath, int], applied: list[Applied]) -> str:
+def _origin(error: ConfigError, lines: Lines, applied: list[Applied]) -> str:
     """The override or the line that an error comes from."""
     if applied and not applied[-1].path:
         return f", override {show(applied[-1].text)}"

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 KeyPath = tuple[str | int, ...]
+Lines = dict[KeyPath, int]
 
 # What other libraries call our keys, where spelling alone would not lead there.
 _SYNONYMS = {
@@ -54,10 +55,10 @@ class Node:
     def holding(self, value: Any) -> "Node":
         return Node(value, self.path, self.level)
 
-    def entries(self, expected: str = "a mapping of keys to values") -> dict[str, "Node"]:
+    def entries(self, expected: str = "a mapping of keys to values", deeper: int = 0) -> dict[str, "Node"]:
         if not isinstance(self.value, dict):
             raise self.mismatch(expected)
-        return {key: Node(value, (*self.path, key), self.level) for key, value in self.value.items()}
+        return {key: Node(value, (*self.path, key), self.level + deeper) for key, value in self.value.items()}
 
     def elements(self) -> list["Node"]:
         if not isinstance(self.value, list):

@@ -8,7 +8,7 @@ from typing import Any
 
 import optax
 
-from optaxext import presets, schedules
+from optaxext import schedules
 from optaxext._optimizers.adafactor import adafactor
 from optaxext._tree.checks import check_rate
 from optaxext.config._calls import Call, Reader, takes_schedule
@@ -51,9 +51,9 @@ def read_rate(reader: Reader, node: Node) -> Any:
 
 
 def shapes_its_own_rate(taker: Call) -> bool:
-    """Whether a preset has a schedule of its own, so that only it can report the rate."""
-    own = {presets.bit_transformer: "total_steps", presets.big_vision: "schedule"}
-    return any(taker.entry.factory is preset and taker.arguments.get(key) is not None for preset, key in own.items())
+    """Whether one of our optimizers has a schedule of its own, so that only it can report the rate."""
+    is_given = any(taker.arguments.get(key) is not None for key in ("total_steps", "schedule"))
+    return is_given and taker.entry.source == "ours"
 
 
 def try_out(call: Call) -> None:

@@ -1,4 +1,4 @@
-"""The names that a config may use. Nothing is ever imported by name."""
+"""The names that a config may use: the public factories, found by what they return. Nothing is imported by name."""
 
 import dataclasses
 import functools
@@ -6,44 +6,24 @@ import inspect
 import re
 import unicodedata
 from collections.abc import Callable, Iterator
-from types import ModuleType
 from typing import Any, Literal
 
 import optax
 
-from optaxext import presets, schedules
-from optaxext._links.clip_by_rms import clip_by_rms
-from optaxext._links.factored_moments import scale_by_factored_moments
-from optaxext._links.kahan import kahan_summation
-from optaxext._links.parameter_rms import scale_by_parameter_rms
-from optaxext._links.stochastic_rounding import stochastic_rounding
-from optaxext._links.warmup import scale_by_warmup
-from optaxext._optimizers.adafactor import adafactor
-from optaxext._wrappers.accumulate.rules import AngleThreshold, GradientDirection, NoiseScale
-from optaxext._wrappers.accumulate.transformation import accumulate
-from optaxext._wrappers.fuse.transformation import fuse
-from optaxext._wrappers.partition.transformation import partition
-from optaxext._wrappers.skip_spikes import skip_spikes
+import optaxext
 from optaxext.config._nodes import Node, show, suggest
 
 Kind = Literal["transformation", "schedule", "rule"]
+Source = Literal["ours", "optax", "contrib", "registered"]
 
-_TRANSFORMATIONS: tuple[Callable[..., Any], ...] = (
-    accumulate,
-    adafactor,
-    clip_by_rms,
-    fuse,
-    kahan_summation,
-    partition,
-    scale_by_factored_moments,
-    scale_by_parameter_rms,
-    scale_by_warmup,
-    skip_spikes,
-    stochastic_rounding,
+# This never grows: a user may have registered a name before we took it, and theirs then wins.
+_RESERVED = re.compile(
+    "accumulate|adafactor|anglethreshold|bigvision|bittransformer|clipbyrms|cooldown|frozen|fuse|gradientdirection"
+    "|inversesqrt|kahansummation|noisescale|none|null|onecycle|optax|partition|relativestep|scalebyfactoredmoments"
+    "|scalebyparameterrms|scalebywarmup|skipspikes|stochasticrounding|torch|transformers|warmup|warmuppolynomial"
 )
-_RULES = {"angle_threshold": AngleThreshold, "gradient_direction": GradientDirection, "noise_scale": NoiseScale}
-_UNANNOTATED = ("scale_by_factored_rms", "dog", "dowg")
-# These take Python functions or special parameter trees, or need one rate in two places.
+_UNANNOTATED_IN_OPTAX = ("scale_by_factored_rms", "dog", "dowg")
+# These of Optax's take Python functions or special parameter trees, or need one rate in two places.
 _NEEDS_CODE = re.compile(
     r"inject_|stateless|conditionally_|measure_|snapshot|lookahead|named_chain|multi_transform|partition"
     r"|selective_transform|with_extra_args|sam$|schedule_free$"
@@ -57,7 +37,7 @@ class Entry:
     name: str
     factory: Callable[..., Any]
     kind: Kind | None
-    source: Literal["ours", "optax", "contrib", "registered"]
+    source: Source
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
@@ -100,15 +80,16 @@ def register(name: str, factory: Callable[..., Any]) -> None:
     ```
 
     Args:
-        name: Any name that is neither ours nor Optax's. Registering it again replaces the earlier factory.
+        name: It replaces an earlier factory of that name. Optax's names and those of optaxext 0.1 are refused.
         factory: A function or a class.
     """
     if not (isinstance(name, str) and _fold(name)):
         raise ValueError(f"name must be text that is not empty, got {name!r}. Call register(name, factory).")
     if not callable(factory):
         raise ValueError(f"factory must be a function or a class, got {show(factory)}. Pass the one that makes it.")
-    taken = _built_in().get(_fold(name))
-    if (taken is not None and taken.source != "contrib") or _fold(name) in ("frozen", "none", "null"):
+    taken = _built_in().get(_fold(name), Entry(name, factory, None, "registered"))
+    bare = taken.name.rpartition(".")[2] if taken.source == "ours" else name
+    if taken.source == "optax" or _RESERVED.fullmatch(_fold(bare)):
         raise ValueError(f"The name {name!r} is built in, and configs rely on its meaning. Choose another.")
     _registered[_fold(name)] = Entry(name, factory, None, "registered")
 
@@ -117,10 +98,10 @@ def look_up(node: Node, kinds: tuple[Kind, ...]) -> Entry:
     """The entry that `node` names, which must be of one of these kinds."""
     if not isinstance(node.value, str):
         raise node.mismatch("a name")
-    entry = _find(node.value)
+    entry = find(node.value)
     wanted = " or ".join(kinds).replace("transformation", "optimizer or transformation")
     if entry is None:
-        names = [each.name for each in (*_built_in().values(), *_registered.values()) if each.kind in (*kinds, None)]
+        names = [each.name for each in (_built_in() | _registered).values() if each.kind in (*kinds, None)]
         nearest = suggest(node.value, [*names, "frozen"] if "transformation" in kinds else names)
         nearest = nearest or suggest(node.value.rpartition(".")[2], names)
         raise node.error(
@@ -132,17 +113,19 @@ def look_up(node: Node, kinds: tuple[Kind, ...]) -> Entry:
     return entry
 
 
+def find(name: str) -> Entry | None:
+    return _registered.get(_fold(name)) or _built_in().get(_fold(name))
+
+
+def wrapper_names() -> list[str]:
+    """Our factories and the registered ones that take an `inner` optimizer, in alphabetical order."""
+    entries = (each for each in (_built_in() | _registered).values() if each.source in ("ours", "registered"))
+    return sorted(each.name for each in entries if "." not in each.name and "inner" in each.parameters)
+
+
 def is_name(value: Any, name: str) -> bool:
     """Whether `value` spells `name`."""
     return isinstance(value, str) and _fold(value) == _fold(name)
-
-
-def is_known(name: str) -> bool:
-    return _find(name) is not None
-
-
-def _find(name: str) -> Entry | None:
-    return _registered.get(_fold(name)) or _built_in().get(_fold(name))
 
 
 def _fold(name: str) -> str:
@@ -152,35 +135,32 @@ def _fold(name: str) -> str:
 @functools.cache
 def _built_in() -> dict[str, Entry]:
     """Each entry under its bare name, unless an earlier one has that, and under each prefix."""
+    modules: list[tuple[Any, Source, list[str]]] = [
+        (optaxext, "ours", ["ox.", "optaxext."]),
+        (optaxext.presets, "ours", ["presets.", "ox.presets.", "optaxext.presets."]),
+        (optaxext.schedules, "ours", ["schedules.", "ox.schedules.", "optaxext.schedules."]),
+        (optax, "optax", ["optax."]),
+        (optax.contrib, "contrib", ["contrib.", "optax.contrib."]),
+    ]
     entries: dict[str, Entry] = {}
-    for entry, prefixes in (*_ours(), *_from_optax(optax, "optax"), *_from_optax(optax.contrib, "contrib")):
-        for name in (entry.name, entry.name.removesuffix("_schedule") if entry.kind == "schedule" else entry.name):
-            for prefix in ("", *prefixes):
-                entries.setdefault(_fold(prefix + name), dataclasses.replace(entry, name=prefix + name))
+    for module, source, prefixes in modules:
+        for name, factory, kind in _factories(module, source):
+            is_schedule = kind == "schedule" and source != "ours"
+            for prefix in ("", *prefixes, *["optax.schedules."] * is_schedule):
+                for spelling in (prefix + name, prefix + name.removesuffix("_schedule" * is_schedule)):
+                    entries.setdefault(_fold(spelling), Entry(spelling, factory, kind, source))
     return entries
 
 
-def _ours() -> Iterator[tuple[Entry, tuple[str, ...]]]:
-    roots = ("ox.", "optaxext.")
-    for factory in _TRANSFORMATIONS:
-        yield Entry(factory.__name__, factory, "transformation", "ours"), roots
-    for name, rule in _RULES.items():
-        yield Entry(name, rule, "rule", "ours"), roots
-    for name in presets.__all__:
-        prefixes = tuple(f"{root}presets." for root in ("", *roots))
-        yield Entry(name, getattr(presets, name), "transformation", "ours"), prefixes
-    for name in schedules.__all__:
-        prefixes = tuple(f"{root}schedules." for root in ("", *roots))
-        yield Entry(name, getattr(schedules, name), "schedule", "ours"), prefixes
-
-
-def _from_optax(module: ModuleType, source: Literal["optax", "contrib"]) -> Iterator[tuple[Entry, tuple[str, ...]]]:
-    prefixes = ("optax.",) if source == "optax" else ("contrib.", "optax.contrib.")
-    for name, factory in vars(module).items():
-        is_function = inspect.isfunction(factory) or isinstance(factory, functools.partial)
-        if not is_function or name.startswith("_") or _NEEDS_CODE.match(name):
-            continue
-        if name in _UNANNOTATED or "GradientTransformation" in str(inspect.signature(factory).return_annotation):
-            yield Entry(name, factory, "transformation", source), prefixes
-        elif name in vars(optax.schedules):
-            yield Entry(name, factory, "schedule", source), (*prefixes, "optax.schedules.")
+def _factories(module: Any, source: Source) -> Iterator[tuple[str, Any, Kind]]:
+    is_ours = source == "ours"
+    for name in module.__all__ if is_ours else [name for name in vars(module) if not _NEEDS_CODE.match(name)]:
+        thing = getattr(module, name)
+        if is_ours and hasattr(thing, "observe") and thing is not optaxext.Rule:
+            yield re.sub(r"(?<=.)(?=[A-Z])", "_", name).lower(), thing, "rule"
+        elif (inspect.isfunction(thing) or isinstance(thing, functools.partial)) and not name.startswith("_"):
+            returns = inspect.signature(thing).return_annotation
+            if "GradientTransformation" in str(returns) or name in _UNANNOTATED_IN_OPTAX:
+                yield name, thing, "transformation"
+            elif returns == optax.Schedule if is_ours else name in vars(optax.schedules):
+                yield name, thing, "schedule"

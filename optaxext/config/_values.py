@@ -1,21 +1,23 @@
-"""Arguments that name no factory: numbers and flags, selectors, masks, axes and plateaus."""
+"""Arguments that name no factory: numbers and flags, selectors, masks, dtypes and settings such as `Axes`."""
 
 import collections.abc
+import contextlib
+import dataclasses
 import inspect
 import re
 import types
 import typing
+from collections.abc import Callable
 from typing import Any
 
+import jax.numpy as jnp
 import optax
 
 from optaxext._tree.axes import Axes, AxesRules
 from optaxext._tree.checks import check_range
 from optaxext._tree.masks import masked_paths, require_mask_fits
 from optaxext._tree.paths import Leaves
-from optaxext._tree.selectors import Selector
-from optaxext._wrappers.partition.plateau import Plateau
-from optaxext.config._nodes import Node, blaming, show
+from optaxext.config._nodes import Node, blaming, show, suggest
 from optaxext.config._registry import is_name
 
 # Optax checks next to nothing, so a slip in these would show only as a NaN.
@@ -35,6 +37,19 @@ def accepted_types(parameter: inspect.Parameter) -> set[Any]:
     return accepted | {types.NoneType} if parameter.default is None else accepted
 
 
+def reader_by_type(parameter: inspect.Parameter) -> Callable[[Node], Any] | None:
+    """How to read a selector, `Axes`, or another of our classes of settings, if `parameter` takes one."""
+    kinds = _alternatives(parameter.annotation) | {type(parameter.default)}
+    if re.search(r"\bSelector\b|re\.Pattern\[str\] \|", str(parameter.annotation)):
+        return lambda node: read_selector(node, takes_axis="tuple" in str(parameter.annotation))
+    if Axes in kinds:
+        return read_axes
+    for kind in kinds:
+        if dataclasses.is_dataclass(kind) and isinstance(kind, type) and kind.__module__.startswith("optaxext."):
+            return lambda node: None if is_off(node) else read_settings(node, kind)
+    return None
+
+
 def read_typed(node: Node, accepted: set[Any]) -> Any:
     """The value of `node`, which must be of one of the `accepted` classes."""
     value = node.value
@@ -50,8 +65,10 @@ def read_typed(node: Node, accepted: set[Any]) -> Any:
         return value
     if takes_number:
         return read_number(node, whole=float not in accepted)
+    if bool in accepted and isinstance(value, bool):
+        return value
     if bool in accepted:
-        return read_flag(node)
+        raise node.mismatch("true or false", "Write one of those, without quotes.")
     raise node.mismatch("text" if str in accepted else "a list or a mapping")
 
 
@@ -65,10 +82,29 @@ def read_number(node: Node, *, whole: bool = False) -> int | float:
     return int(value) if whole else value
 
 
-def read_flag(node: Node) -> bool:
-    if not isinstance(node.value, bool):
-        raise node.mismatch("true or false", "Write one of those, without quotes.")
-    return node.value
+def read_dtype(node: Node, family: type) -> str:
+    if not isinstance(node.value, str):
+        raise node.mismatch("the name of a dtype", "Write bfloat16, say.")
+    name, known = node.value.lower().rpartition(".")[2], ("bfloat16", "float16", "float32", "float64")
+    with contextlib.suppress(TypeError, ValueError, SyntaxError):
+        if jnp.issubdtype(jnp.dtype(name), family):
+            return name
+    raise node.mismatch("a floating-point dtype", suggest(name, known) or f"Write one of {', '.join(known)}.")
+
+
+def read_axis_name(node: Node) -> tuple[str, ...]:
+    return tuple(read_typed(name, {str}) for name in (node.elements() if isinstance(node.value, list) else [node]))
+
+
+def read_boundaries(node: Node) -> dict[int, Any]:
+    scales = {}
+    for key, scale in node.entries("a mapping from step to factor").items():
+        with blaming(scale, {}):
+            step = int(read_number(scale.holding(float(key)), whole=True))
+        if step in scales:
+            raise scale.error(f"Duplicate key: step {step} is given twice. Remove one.")
+        scales[step] = read_number(scale)
+    return scales
 
 
 def check_optax_range(name: str, node: Node) -> None:
@@ -80,9 +116,12 @@ def check_optax_range(name: str, node: Node) -> None:
                 check_range(name, node.value, 0)
 
 
-def read_selector(node: Node) -> Selector:
+def read_selector(node: Node, *, takes_axis: bool = False) -> Any:
+    """With `takes_axis`, a list may hold whole numbers too, as in ["blocks/**", 0]."""
     if isinstance(node.value, list) and node.value:
-        return tuple(read_selector(part) for part in node.elements())
+        return tuple(read_selector(part, takes_axis=takes_axis) for part in node.elements())
+    if takes_axis and type(node.value) is int:
+        return node.value
     if isinstance(node.value, dict) and node.value:
         return _read_regex(node.fields(("regex",), "a selector")["regex"])
     if not (isinstance(node.value, str) and node.value):
@@ -121,10 +160,6 @@ def read_axes(node: Node) -> AxesRules:
     if isinstance(node.value, dict) and any(isinstance(value, dict) for value in node.value.values()):
         return {glob: read_settings(rule.holding(_mapping(rule)), Axes) for glob, rule in node.entries().items()}
     return read_settings(node, Axes)
-
-
-def read_plateau(node: Node) -> Plateau | None:
-    return None if is_off(node) else read_settings(node, Plateau)
 
 
 def read_settings(node: Node, kind: type) -> Any:

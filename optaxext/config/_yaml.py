@@ -1,174 +1,132 @@
-"""YAML, built from the parser's events.
+"""YAML 1.2, read from ruamel.yaml's nodes: they have line numbers, and no object is constructed from a tag."""
 
-PyYAML's own loaders read `1e-3` as text, `010` as 8 and a group called `no` as False, and let the last of two keys win.
-Building from events mends that, constructs no objects, and stops at a limit before reading any further.
-"""
-
+import contextlib
+import io
 import re
-from collections.abc import Iterator
 from typing import Any
 
-import yaml
+from ruamel import yaml
+from ruamel.yaml.composer import Composer, MaxDepthExceededError
 
-from optaxext.config._data import MAX_DEPTH, TOO_DEEP, Budget
-from optaxext.config._nodes import ConfigError, KeyPath, fold_key, show
+from optaxext.config._data import MAX_DEPTH, TOO_DEEP, Budget, is_groups
+from optaxext.config._nodes import ConfigError, KeyPath, Lines, fold_key, show
 
-_INTEGER = re.compile(r"[-+]?[0-9]+(?:_[0-9]+)*$")
-_FLOAT = re.compile(r"[-+]?(?:[0-9]+(?:_[0-9]+)*(?:\.(?:[0-9]+(?:_[0-9]+)*)?)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?$")
-_WORDS = {
-    **dict.fromkeys(("", "~", "null")),
-    **dict.fromkeys(("true", "yes", "on"), True),
-    **dict.fromkeys(("false", "no", "off"), False),
-    **{word: float(word.replace(".", "")) for word in (".inf", "+.inf", "-.inf", ".nan")},
-}
 _STANDARD = "tag:yaml.org,2002:"
-_TAGS = {None, "!", *(_STANDARD + name for name in ("str", "int", "float", "bool", "null", "map", "seq"))}
-_NEVER_BLANK = {
-    "optimizer": "a name or frozen",
-    **dict.fromkeys(("fuse", "skip_spikes", "plateau", "kahan_summation", "stochastic_rounding"), "true or false"),
+_TAGS = ("str", "int", "float", "bool", "null", "map", "seq", "merge", "timestamp", "value")
+# YAML 1.2 dropped most of these, but people still write them.
+_FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+# A bare `skip_spikes:` looks like "on" and a bare `optimizer:` like "inherit", but null means the opposite.
+_NEVER_BLANK = ("optimizer", "fuse", "skip_spikes", "plateau", "kahan_summation", "stochastic_rounding")
+# YAML allows a tab wherever it does not indent, but ruamel.yaml does not.
+_QUOTED_OR_TABS = re.compile(r"""(?m)("[^"\n]*+"|'[^'\n]*+')|(?:(?<=\S)|^(?=[ \t]*+(?:#|$))) *+\t[ \t]*+""")
+_REMEDIES = {
+    "alias": 'Put a glob that starts with * in quotes, as in "**/bias".',
+    "escape": "Put text with a backslash in single quotes.",
+    r"'\t'": "Indent with spaces, not tabs.",
 }
-_QUOTE_GLOBS = 'Put a glob that starts with * in quotes, as in "**/bias".'
 
 
-def parse_yaml(text: str) -> tuple[Any, dict[KeyPath, int]]:
+def parse_yaml(text: str) -> tuple[Any, Lines]:
     """The data, and the line of each key."""
-    composer = _Composer(yaml.parse(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
+    reader: Any = yaml.YAML(typ="safe", pure=True)
+    reader.Composer, reader.max_depth = _CountingComposer, MAX_DEPTH + 1
+    text = _QUOTED_OR_TABS.sub(lambda found: found[1] or " ", text)
     try:
-        return composer.only_document(), composer.lines
-    except yaml.MarkedYAMLError as error:
-        raise _syntax_error(error, text.split("\n")) from None
+        documents = [node for node in reader.compose_all(text) if not _is_blank(node)]
+    except MaxDepthExceededError as error:
+        raise ConfigError(TOO_DEEP, line=error.problem_mark.line + 1) from None
+    except yaml.error.MarkedYAMLError as error:
+        context = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
+        remedies = (remedy for word, remedy in _REMEDIES.items() if word in error.problem + context)
+        remedy = next(remedies, "Check the indentation, brackets and quotes.")
+        line = error.problem_mark.line + 1
+        raise ConfigError(f"Not valid YAML: {error.problem}{context}. {remedy}", line=line) from None
     except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, text.find(chr(error.character))) + 1
+        line = text.count("\n", 0, error.position) + 1
         raise ConfigError(f"YAML allows no character {chr(error.character)!r}. Remove it.", line=line) from None
+    if len(documents) > 1:
+        raise ConfigError("A second document starts here. Keep one config in a file.", line=_line(documents[1]))
+    lines: Lines = {}
+    return _value(documents[0], (), lines, Budget()) if documents else None, lines
 
 
 def write_yaml(config: dict[str, Any]) -> str:
-    # Reading turns a bare no-break space into a plain one. Here it is always in double quotes, so it can be escaped.
-    return yaml.dump(config, Dumper=_Dumper, sort_keys=False, allow_unicode=True).replace("\xa0", "\\_")
+    writer, stream = yaml.YAML(typ="safe", pure=True), io.StringIO()
+    writer.Representer, writer.default_flow_style, writer.width = _Representer, False, 2**20
+    writer.representer.sort_base_mapping_type_on_output = False
+    writer.dump(config, stream)
+    return stream.getvalue()
 
 
-class _Dumper(yaml.SafeDumper):
-    """Quotes the text that we, unlike PyYAML, would read as something else."""
+class _CountingComposer(Composer):
+    """Stops at the limit, before it reads any further."""
 
-    def represent_text(self, text: str) -> yaml.ScalarNode:
-        needs_quotes = text.lower() in _WORDS or _FLOAT.match(text) or not text.isprintable()
-        return self.represent_scalar(_STANDARD + "str", text, style='"' if needs_quotes else None)
+    def __init__(self, loader: Any) -> None:
+        super().__init__(loader)
+        self.budget, self.warn_double_anchors = Budget(), False
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.budget.spend(0 if index is None else 1)  # a key has no index
+        return super().compose_node(parent, index)
 
 
-_Dumper.add_representer(str, _Dumper.represent_text)
+class _Representer(yaml.SafeRepresenter):
+    """Writes what readers of YAML 1.1 and 1.2 agree on."""
+
+    def represent_data(self, data: Any) -> Any:
+        if isinstance(data, str) and (data.lower() in _FLAGS or not data.isidentifier()):
+            return self.represent_scalar(_STANDARD + "str", data, style='"')
+        if isinstance(data, float):
+            return self.represent_scalar(_STANDARD + "float", re.sub(r"^(-?\d+)e", r"\1.0e", repr(data)))
+        return super().represent_data(data)
 
 
-class _Composer:
-    def __init__(self, events: Iterator[Any]) -> None:
-        self.lines: dict[KeyPath, int] = {}
-        self._events = events
-        self._anchors: dict[str, Any] = {}
-        self._budget = Budget()
-
-    def only_document(self) -> Any:
-        data = None
-        for event in self._events:
-            if isinstance(event, yaml.NodeEvent) and not _is_blank(event):
-                if data is not None:
-                    raise ConfigError("A second document starts here. Keep one config in a file.", line=_line(event))
-                data = self._value(event, ())
-        return data
-
-    def _value(self, event: Any, path: KeyPath) -> Any:
-        self._budget.spend()
-        if len(path) > MAX_DEPTH:
-            raise ConfigError(TOO_DEEP, path[:3], _line(event))
-        if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self._anchors:
-                problem = f"The alias *{event.anchor} refers to no finished anchor above it. {_QUOTE_GLOBS}"
-                raise ConfigError(problem, path, _line(event))
-            return self._anchors[event.anchor]
-        if event.tag not in _TAGS:
-            problem = f"The tag {show(event.tag)} is not allowed: a config holds plain data. Use config.register."
-            raise ConfigError(problem, path, _line(event))
-        if isinstance(event, yaml.ScalarEvent):
-            value = _scalar(event)
-        elif isinstance(event, yaml.SequenceStartEvent):
-            value = [self._value(item, (*path, index)) for index, item in enumerate(self._children())]
-        else:
-            value = self._mapping(path)
-        if event.anchor:
-            self._anchors[event.anchor] = value
-        return value
-
-    def _children(self) -> Iterator[Any]:
-        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
-            yield event
-
-    def _mapping(self, path: KeyPath) -> dict[str, Any]:
-        mapping: dict[str, Any] = {}
-        for event in self._children():
-            if not isinstance(event, yaml.ScalarEvent) or event.tag not in _TAGS:
-                raise ConfigError(f"A key must be plain text. {_QUOTE_GLOBS}", path, _line(event))
-            record_key(self.lines, (*path, event.value), _line(event))
-            value = self._value(_unless_blank(next(self._events), (*path, event.value)), (*path, event.value))
-            if event.value == "<<" and not event.style:
-                self._merge(mapping, value, (*path, "<<"))
-            else:
-                mapping[event.value] = value
-        return mapping
-
-    def _merge(self, mapping: dict[str, Any], sources: Any, path: KeyPath) -> None:
-        for source in sources if isinstance(sources, list) else [sources]:
+def _value(node: Any, path: KeyPath, lines: Lines, budget: Budget) -> Any:
+    budget.spend(path=path)
+    if node.tag.removeprefix(_STANDARD) not in _TAGS:
+        problem = f"The tag {show(node.tag)} is not allowed: a config holds plain data. Use config.register."
+        raise ConfigError(problem, path, _line(node))
+    if isinstance(node, yaml.ScalarNode):
+        return _scalar(node)
+    if isinstance(node, yaml.SequenceNode):
+        return [_value(item, (*path, index), lines, budget) for index, item in enumerate(node.value)]
+    mapping: dict[str, Any] = {}
+    for key, child in node.value:
+        if not isinstance(key, yaml.ScalarNode):
+            raise ConfigError(f"A key must be plain text. {_REMEDIES['alias']}", path, _line(key))
+        # In {a:}, ruamel.yaml leaves the colon on the key.
+        name = key.value.removesuffix(":") if node.flow_style and _is_blank(child) and not key.style else key.value
+        if (inner := (*path, name)) in lines:
+            raise ConfigError(f"Duplicate key, first given on line {lines[inner]}. Remove one.", inner, _line(key))
+        lines[inner] = _line(key)
+        if _is_blank(child) and fold_key(name) in _NEVER_BLANK and not is_groups(path):
+            wanted = "a name or frozen" if fold_key(name) == "optimizer" else "true or false"
+            raise ConfigError(f"The value is missing. Write {wanted}, or remove the key.", inner, _line(key))
+        value = _value(child, inner, lines, budget)
+        if key.tag != _STANDARD + "merge":
+            mapping[name] = value
+            continue
+        for source in value if isinstance(value, list) else [value]:
             if not isinstance(source, dict):
-                raise ConfigError(f"Only mappings can be merged, got {show(source)}.", path, self.lines[path])
-            self._budget.spend(1 + len(source))
-            for key, value in source.items():
-                mapping.setdefault(key, value)
+                raise ConfigError(f"Only mappings can be merged, got {show(source)}.", inner, _line(key))
+            mapping |= {other: item for other, item in source.items() if other not in mapping}
+    return mapping
 
 
-def record_key(lines: dict[KeyPath, int], path: KeyPath, line: int) -> None:
-    """Notes the line of a key. Raises if the key has been seen before."""
-    if path in lines:
-        raise ConfigError(f"Duplicate key, first given on line {lines[path]}. Remove one.", path, line)
-    lines[path] = line
-
-
-def _is_blank(event: Any) -> bool:
-    return isinstance(event, yaml.ScalarEvent) and not event.value and not event.style
-
-
-def _unless_blank(event: Any, path: KeyPath) -> Any:
-    """A bare `skip_spikes:` looks like "on" and a bare `optimizer:` like "inherit", but null means the opposite."""
-    if _is_blank(event):
-        *_, parent, key = ("", *(fold_key(str(key)) for key in path[-2:]))
-        if key in _NEVER_BLANK and parent != "groups":
-            raise ConfigError(
-                f"The value is missing. Write {_NEVER_BLANK[key]}, or remove the key.", path, _line(event)
-            )
-    return event
-
-
-def _scalar(event: Any) -> Any:
-    text = event.value
-    if event.tag in ("!", _STANDARD + "str") or (event.style and event.tag is None):
+def _scalar(node: Any) -> Any:
+    kind, text = node.tag.removeprefix(_STANDARD), node.value
+    if kind == "str" and (node.style or node.ctag.handle):
         return text
-    # A longer integer is out of range anyway, and Python refuses to read the longest.
-    if _INTEGER.match(text) and len(text) < 100 and event.tag != _STANDARD + "float":
-        return int(text)
-    return float(text) if _FLOAT.match(text) else _WORDS.get(text.lower(), text)
+    if kind in ("int", "float") or re.match(r"[-+]?\.[0-9]", text):  # ruamel.yaml takes .5e3 for text
+        for number in (int, float):
+            with contextlib.suppress(ValueError):
+                return number(re.sub(r"\.(?=[iInN])", "", text))
+    return None if kind == "null" else _FLAGS.get(text.lower(), text)
 
 
-def _line(event: Any) -> int:
-    return event.start_mark.line + 1
+def _is_blank(node: Any) -> bool:
+    return node.value == "" and not node.style
 
 
-def _syntax_error(error: yaml.MarkedYAMLError, lines: list[str]) -> ConfigError:
-    index = min(error.problem_mark.line if error.problem_mark else 0, len(lines) - 1)
-    if "nesting depth" in (error.problem or ""):  # libyaml looks ahead, and may meet its own limit before ours
-        return ConfigError(TOO_DEEP, line=index + 1)
-    start = f" from line {error.context_mark.line + 1}" if error.context_mark else ""
-    context = f" ({error.context}{start})" if error.context else ""
-    remedy = "Check the indentation, brackets and quotes."
-    if "alias" in (error.context or ""):
-        remedy = _QUOTE_GLOBS
-    elif "escape" in (error.problem or ""):
-        remedy = "Put text with a backslash in single quotes."
-    elif re.match(r" *\t", lines[index]):
-        remedy = "Indent with spaces, not tabs."
-    return ConfigError(f"Not valid YAML: {error.problem}{context}. {remedy}", line=index + 1)
+def _line(node: Any) -> int:
+    return node.start_mark.line + 1

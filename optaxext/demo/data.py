@@ -2,9 +2,11 @@
 
 import codecs
 import dataclasses
+import math
 import os
 import re
 
+import charset_normalizer
 import numpy as np
 
 __all__ = ["BATCH_SIZE", "CONTEXT", "Corpus", "load_corpus"]
@@ -14,13 +16,7 @@ BATCH_SIZE = 4
 
 _MIN_BYTES = 1000
 _MAX_BYTES = 256 * 2**20
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
 _BINARY = re.compile("[\x00-\x06]")
 
 
@@ -85,15 +81,9 @@ def _read_text(path: str) -> bytes:
 
 def _as_utf8(raw: bytes, path: str) -> bytes:
     """Recodes UTF-16 and UTF-32. Any other text stays as it is, which suits a model of bytes."""
-    encoding = next((name for mark, name in _MARKS.items() if raw.startswith(mark)), None)
-    if encoding is None and b"\0" not in raw:
+    if b"\0" not in raw:
         return raw.removeprefix(codecs.BOM_UTF8)
-    # With no mark, the zero halves of spaces and line ends give UTF-16 and its byte order away.
-    encoding = encoding or ("utf-16-le" if raw[1::2].count(0) >= raw[::2].count(0) else "utf-16-be")
-    try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError:
-        text = None
-    if text is None or _BINARY.search(text):
+    fit = charset_normalizer.from_bytes(raw, cp_isolation=_WIDE_ENCODINGS, threshold=math.inf).best()
+    if fit is None or _BINARY.search(str(fit)):
         raise ValueError(f"{path!r} is not plain text. Unpack it, or save it as UTF-8.")
-    return text.encode()
+    return str(fit).encode()

@@ -198,3 +198,27 @@ def test_the_yaml_examples_in_the_docs_load(load):
     examples = re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)
     assert examples
     assert all(load(example) for example in examples)
+
+
+@pytest.mark.parametrize("stray", [b"\x92", b"\xe9", b"\xff\xff", b"\x81"])
+@pytest.mark.parametrize("suffix", ["yaml", "toml"])
+def test_a_stray_byte_in_utf8_is_an_error_and_garbles_no_accent(tmp_path, suffix, stray):
+    (tmp_path / f"run.{suffix}").write_bytes(TEXTS[suffix].encode() + b"# " + stray)
+    with pytest.raises(ValueError, match=r"mixes encodings\. Save it as UTF-8"):
+        ox.config.load(tmp_path / f"run.{suffix}")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("fuse: yes\nplateau: Off\nskip_spikes: ON", {"fuse": True, "plateau": False, "skip_spikes": True}),
+        ("clip_norm:\t.5e1\t# five\n\t\nfuse: no", {"clip_norm": 5, "fuse": False}),
+        ("groups: {a: {select: x}, rest:}", {"groups": {"a": {"select": "x"}, "rest": {}}}),
+        (
+            "groups: {a: {select: ['no', !!str yes, y, 2024-01-01, 0x10, 1:30, 'a\tb']}}",
+            {"groups": {"a": {"select": ["no", "yes", "y", "2024-01-01", "0x10", "1:30", "a\tb"]}}},
+        ),
+    ],
+)
+def test_yaml_words_and_tabs_mean_what_people_mean_by_them(load, text, expected):
+    assert load(text) == expected
