@@ -43,7 +43,7 @@ def collectives(text: str) -> tuple[Counter[str], list[int]]:
 
 
 def pallas_calls(text: str) -> int:
-    return len(re.findall(r'custom_call_target="(?:tpu_custom_call|[^"]*triton[^"]*)"', text))
+    return len(re.findall(r'custom_call_target="(?:tpu_custom_call|[^"]*(?:triton|mosaic_gpu)[^"]*)"', text))
 
 
 def _instructions(text: str) -> Iterator[Instruction]:

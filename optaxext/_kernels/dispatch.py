@@ -6,9 +6,7 @@ means `xla_statistics`, which also gives its types and derivatives, and it is lo
 """
 
 import functools
-import importlib
 import math
-import warnings
 from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
@@ -18,15 +16,11 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from optaxext._kernels.chips import find_chip
+from optaxext._kernels.choice import choose, load, objection_to_leaf
 from optaxext._math import safe
 from optaxext._math.statistics import Normalizer, Statistics, average, xla_statistics
 from optaxext._tree.layout import Layout
-
-# Each module has `fits`, `is_stored_by_columns` and `square_sums`.
-KERNELS = {"tpu": "optaxext._kernels.tpu", "cuda": "optaxext._kernels.gpu"}
-
-# A narrower matrix would fill its blocks with padding.
-_MIN_SIDE = 128
 
 _statistics_p = Primitive("adafactor_statistics")
 _statistics_p.multiple_results = True
@@ -36,19 +30,9 @@ def pallas_statistics(
     grad: jax.Array, rows: jax.Array, cols: jax.Array, mix: jax.Array, eps: jax.Array, *, layout: Layout
 ) -> Statistics:
     """`xla_statistics`, from one read of `grad` wherever the leaf, the platform and the program allow."""
-    if not _suits(grad, layout):
+    if objection_to_leaf(grad, layout):
         return xla_statistics(grad, rows, cols, mix, eps, layout=layout)
     return Statistics(*_statistics_p.bind(grad, rows, cols, mix, eps, layout=layout))
-
-
-def _suits(grad: jax.Array, layout: Layout) -> bool:
-    """Whether `grad` is a batch of large matrices as it lies in memory. Any other would have to be copied first."""
-    return (
-        grad.dtype in (jnp.float32, jnp.bfloat16)
-        and (layout.rows, layout.cols) == ((grad.ndim - 2,), (grad.ndim - 1,))
-        and not any(jax.export.is_symbolic_dim(size) for size in grad.shape)
-        and min(grad.shape[-2:]) >= _MIN_SIDE
-    )
 
 
 def _kernel_statistics(
@@ -74,28 +58,22 @@ def _transposed_statistics(
 
 def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, layout: Layout, platform: str) -> Any:
     types: Sequence[Any] = ctx.avals_in
-    grad = types[0]
-    height, width = grad.shape[-2:]
-    kernel = _load_kernel(ctx, platform) if grad.size and _is_on_one_device(ctx) else None
-    by_columns = kernel is not None and kernel.is_stored_by_columns(height, width)
-    if kernel is None or not kernel.fits(height if by_columns else width):
+    context = ctx.module_context
+    # A program that is exported, or lowered for several platforms, may meet any GPU.
+    is_portable = context.lowering_parameters.for_export or len(context.platforms) > 1
+    name = None
+    if _is_on_one_device(ctx) and not (platform == "cuda" and is_portable):
+        devices = context.backend.devices() if context.backend else []
+        name = choose(types[0], layout, find_chip(platform, devices)).kernel
+    if name is None:
         return mlir.lower_fun(xla_statistics)(ctx, *operands, layout=layout)
+    kernel = load(name)
+    by_columns = kernel.is_stored_by_columns(*types[0].shape[-2:])
     statistics = _transposed_statistics if by_columns else _kernel_statistics
     # On one device a sharding says nothing, and Pallas refuses types that carry one.
     bare = ctx.replace(avals_in=[jax.core.ShapedArray(aval.shape, aval.dtype) for aval in types])
     with jax.enable_x64(False):  # kernels index with 32 bits
         return mlir.lower_fun(functools.partial(statistics, kernel))(bare, *operands)
-
-
-def _load_kernel(ctx: mlir.LoweringRuleContext, platform: str) -> ModuleType | None:
-    # jax.export refuses Triton's IR, which is not stable between versions.
-    if platform not in KERNELS or (platform == "cuda" and ctx.module_context.lowering_parameters.for_export):
-        return None
-    try:
-        return importlib.import_module(KERNELS[platform])
-    except ImportError as error:  # Pallas is experimental, and JAX plans to drop its Triton lowering
-        warnings.warn(f'backend="pallas" falls back to "xla" on {platform} with this JAX: {error}', stacklevel=1)
-        return None
 
 
 def _is_on_one_device(ctx: mlir.LoweringRuleContext) -> bool:

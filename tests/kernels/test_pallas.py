@@ -12,21 +12,26 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import optaxext as ox
-from optaxext._kernels import dispatch, gpu, tpu
+from optaxext._kernels import chips, choice, dispatch, tpu
+from optaxext._tree.layout import Layout
 from tests.helpers import assert_close, assert_equal, gradients_like, random_tree, train
 
-pytestmark = pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
-
 ON_CPU = jax.default_backend() == "cpu"
-KERNELS = {name: module for name, module in {"tpu": tpu, "gpu": gpu}.items() if ON_CPU or name == jax.default_backend()}
+CHIPS = {"TPU": chips.Chip("tpu"), "Mosaic GPU": chips.Chip("cuda", "H100", 9), "Triton": chips.Chip("cuda", "A100", 8)}
+MATRIX = jax.ShapeDtypeStruct((128, 128), jnp.float32), Layout(2, (0,), (1,))
+NAMES = [choice.choose(*MATRIX, chip).kernel for chip in (CHIPS.values() if ON_CPU else [chips.default_chip()])]
+KERNELS = {name: choice.load(name) for name in NAMES if name}
+
+pytestmark = pytest.mark.skipif(not KERNELS, reason="no kernel serves this device")
 each_kernel = pytest.mark.parametrize("kernel", KERNELS.values(), ids=KERNELS.keys())
-with_each_kernel = pytest.mark.parametrize("calls", KERNELS.values(), ids=KERNELS.keys(), indirect=True)
+with_each_kernel = pytest.mark.parametrize("calls", KERNELS, indirect=True)
 
 
 @pytest.fixture
 def calls(request, monkeypatch):
     """Lets a kernel serve the default device, and lists the shapes for which it is lowered."""
-    kernel = getattr(request, "param", next(iter(KERNELS.values())))
+    name = getattr(request, "param", next(iter(KERNELS)))
+    kernel = KERNELS[name]
     original, shapes = kernel.square_sums, []
 
     def recorded(grad, *rest):
@@ -35,7 +40,7 @@ def calls(request, monkeypatch):
 
     monkeypatch.setattr(kernel, "square_sums", recorded)
     if ON_CPU:
-        monkeypatch.setitem(dispatch.KERNELS, "cpu", kernel.__name__)
+        monkeypatch.setattr(dispatch, "find_chip", lambda *_: CHIPS[name])
     return shapes
 
 
@@ -71,6 +76,21 @@ def check_sums(kernel, shape, dtype, interpret):
 def test_sums_follow_the_formula(kernel, shape, dtype):
     # The TPU's own interpreter simulates its memories and transfers, and fills what is not yet written with NaN.
     check_sums(kernel, shape, dtype, pltpu.InterpretParams() if kernel is tpu else True)
+
+
+@pytest.mark.skipif(not ON_CPU, reason="needs the interpreter's record of the cores")
+@pytest.mark.parametrize(
+    "shape", [(1, 256, 128), (3, 136, 128), (1, 72, 40000)], ids=["lone", "odd stack", "spare block"]
+)
+def test_two_tpu_cores_share_the_blocks_evenly(shape):
+    cores = []
+
+    def record(token, point, core):
+        cores.append(int(core))
+        return token
+
+    check_sums(tpu, shape, jnp.float32, pltpu.InterpretParams(num_cores_or_threads=2, grid_point_recorder=record))
+    assert cores.count(0) == cores.count(1) > 0
 
 
 @each_kernel

@@ -12,12 +12,13 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import optaxext as ox
-from optaxext._kernels import dispatch, gpu, tpu
+from optaxext._kernels import chips, choice, dispatch, tpu, triton_gpu
+from optaxext._tree.layout import Layout
 from tests.helpers import assert_close, random_tree
 
-pytestmark = pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
-
-MARKS = {"tpu": "tpu_custom_call", "cuda": "triton"}
+MARKS = {"tpu": "tpu_custom_call", "cuda": "mosaic_gpu"}
+TRITON = "Triton" if jax.__version_info__ < (0, 11) else None
+H100 = "NVIDIA H100 80GB HBM3"
 each_platform = pytest.mark.parametrize("platform", MARKS)
 
 
@@ -26,17 +27,23 @@ def update(grad, backend="pallas", **options):
     return tx.update(grad, tx.init(grad), grad)[0]
 
 
-def lowered(function, platform, *args):
-    with known_gpu() if platform == "cuda" else contextlib.nullcontext():
+def lowered(function, platform, *args, gpu=H100):
+    with known_gpu(gpu) if platform == "cuda" and gpu else contextlib.nullcontext():
         return jax.jit(function).trace(*args).lower(lowering_platforms=(platform,)).as_text()
 
 
-def known_gpu():
-    """Newer JAX lowers for Triton only if it is told which GPU."""
-    if not hasattr(gpu.plgpu, "get_gpu_info"):
-        return contextlib.nullcontext()
-    h100 = jax.sharding.AbstractDevice(device_kind="NVIDIA H100", num_cores=None, platform="gpu")
-    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=h100))
+def known_gpu(name):
+    device = jax.sharding.AbstractDevice(device_kind=name, num_cores=None, platform="gpu")
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device))
+
+
+def gpu_kernel(name, shape=(256, 256)):
+    text = lowered(update, "cuda", jax.ShapeDtypeStruct(shape, jnp.float32), gpu=name)
+    return "Mosaic GPU" if "mosaic_gpu" in text else "Triton" if "xla.gpu.triton" in text else None
+
+
+def matrix(height=256, width=256, dtype=jnp.float32):
+    return jax.ShapeDtypeStruct((height, width), dtype), Layout(2, (0,), (1,))
 
 
 def holds_kernel(platform, shape, dtype=jnp.float32, **options):
@@ -85,13 +92,79 @@ def test_a_tpu_reads_a_matrix_by_columns_if_it_stores_it_so():
     assert "1x50257x768" in lowered(update, "tpu", jax.ShapeDtypeStruct((768, 50257), jnp.float32))
 
 
-def test_a_gpu_older_than_ampere_takes_the_xla_core(monkeypatch):
-    monkeypatch.setattr(gpu, "_devices", lambda: [SimpleNamespace(compute_capability="7.5")])
-    assert not holds_kernel("cuda", (256, 256))
+@pytest.mark.parametrize(
+    ("name", "kernel"),
+    [
+        (H100, "Mosaic GPU"),
+        ("NVIDIA GH200 480GB", "Mosaic GPU"),
+        ("NVIDIA B200", "Mosaic GPU"),
+        ("NVIDIA A100-SXM4-80GB", TRITON),
+        ("NVIDIA GeForce RTX 5090", TRITON),
+        ("Tesla T4", None),
+        ("Tesla V100-SXM2-16GB", None),
+        ("NVIDIA Unheard Of", None),
+    ],
+)
+def test_a_named_gpu_takes_the_kernel_that_it_can_run(name, kernel):
+    assert gpu_kernel(name) == kernel
+
+
+@pytest.mark.skipif(jax.default_backend() == "gpu", reason="there is a GPU")
+def test_lowering_for_a_gpu_that_is_not_there_does_not_raise():
+    assert gpu_kernel(None) == TRITON
+
+
+@pytest.mark.skipif(not TRITON, reason="this JAX is retiring Triton")
+def test_triton_takes_rows_that_fit_in_its_registers():
+    assert gpu_kernel("NVIDIA A100", (128, 16384)) == "Triton"
+    assert gpu_kernel("NVIDIA A100", (128, 16384 + 128)) is None
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "kernel"),
+    [
+        (["7.5"], None),
+        (["8.6"], TRITON),
+        (["9.0"], "Mosaic GPU"),
+        (["10.3"], "Mosaic GPU"),
+        (["12.0"], TRITON),
+        (["9.0", "7.5"], None),
+    ],
+)
+def test_a_gpu_that_is_there_goes_by_its_capability_whatever_its_name(capabilities, kernel):
+    devices = [SimpleNamespace(platform="gpu", device_kind="Unlisted", compute_capability=c) for c in capabilities]
+    assert choice.choose(*matrix(), chips.find_chip("cuda", devices)).kernel == kernel
+    with known_gpu("Unlisted"):  # as under `jax.set_mesh`
+        assert choice.choose(*matrix(), chips.find_chip("cuda", devices[-1:])).kernel == kernel
+
+
+@pytest.mark.parametrize(
+    ("leaf", "chip", "reason"),
+    [
+        (matrix(), chips.Chip("rocm"), "the device is rocm"),
+        (matrix(), chips.Chip("cuda", "Tesla T4", 7), "Tesla T4 is older than Ampere"),
+        (matrix(dtype=jnp.float16), chips.Chip("tpu"), "not float16"),
+        (matrix(width=64), chips.Chip("tpu"), "shorter than 128"),
+        (matrix(width=28672), chips.Chip("cuda", H100, 9), "rows of 28,672 do not fit"),
+        (matrix(2**17, 129), chips.Chip("tpu"), "columns of 131,072 do not fit"),
+        ((matrix()[0], Layout(2)), chips.Chip("tpu"), "not factored"),
+    ],
+)
+def test_a_fallback_gives_its_reason(leaf, chip, reason):
+    chosen = choice.choose(*leaf, chip)
+    assert chosen.kernel is None
+    assert reason in chosen.reason
+
+
+def test_a_program_for_several_platforms_holds_no_gpu_kernel():
+    with known_gpu(H100):
+        text = jax.jit(update).trace(matrix()[0]).lower(lowering_platforms=("tpu", "cuda")).as_text()
+    assert MARKS["tpu"] in text
+    assert MARKS["cuda"] not in text
 
 
 def test_a_kernel_that_cannot_be_imported_gives_way_with_a_warning(monkeypatch):
-    monkeypatch.setitem(sys.modules, dispatch.KERNELS["cuda"], None)
+    monkeypatch.setitem(sys.modules, choice.KERNELS["Mosaic GPU"], None)
     with pytest.warns(UserWarning, match='falls back to "xla" on cuda'):
         assert not holds_kernel("cuda", (256, 256))
 
@@ -112,7 +185,9 @@ def test_shard_map_takes_the_kernel_only_if_it_leaves_no_axis_to_the_compiler(ma
     assert (MARKS["tpu"] in lowered(mapped, "tpu", jax.ShapeDtypeStruct((256, 256), jnp.float32))) == expected
 
 
-def test_gradients_that_differ_between_devices_take_the_kernel_in_shard_map():
+@each_platform
+def test_gradients_that_differ_between_devices_take_the_kernel_in_shard_map(platform, monkeypatch):
+    monkeypatch.setattr(dispatch, "find_chip", lambda platform, _: chips.Chip(platform, capability=9))
     tx = ox.adafactor(0.1, backend="pallas")
     mesh = jax.make_mesh((8,), ("x",), (AxisType.Auto,), devices=jax.devices("cpu"))
 
@@ -121,7 +196,7 @@ def test_gradients_that_differ_between_devices_take_the_kernel_in_shard_map():
         return tx.update(grad, tx.init(param), param)[0]
 
     grads, param = (jax.ShapeDtypeStruct((height, 256), jnp.float32) for height in (8 * 128, 128))
-    assert MARKS["tpu"] in lowered(local, "tpu", grads, param)
+    assert MARKS[platform] in lowered(local, platform, grads, param, gpu=None)
 
 
 @pytest.mark.parametrize("platforms", [("tpu",), ("cuda",), ("cpu",), ("rocm",), ("cpu", "cuda", "tpu")], ids="+".join)
@@ -133,7 +208,7 @@ def test_exports_with_a_kernel_for_the_tpu_alone(platforms):
         assert_close(exported.call(grad), update(grad, "xla"))
 
 
-@pytest.mark.parametrize("kernel", [tpu, gpu])
+@pytest.mark.parametrize("kernel", [tpu, triton_gpu])
 @pytest.mark.parametrize(("dtype", "size"), [(jnp.float32, 4), (jnp.bfloat16, 2)])
 def test_the_declared_cost_is_one_read_and_the_sums(kernel, dtype, size):
     grad, rows = jax.ShapeDtypeStruct((3, 8192, 4096), dtype), jax.ShapeDtypeStruct((3, 8192), jnp.float32)
@@ -145,6 +220,7 @@ def test_the_declared_cost_is_one_read_and_the_sums(kernel, dtype, size):
     assert declared < 1.07 * size * grad.size
 
 
+@pytest.mark.slow
 def test_pallas_is_not_imported_until_a_kernel_is_needed():
     code = "import sys, optaxext; optaxext.adafactor(); print('jax.experimental.pallas' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "False\n"

@@ -1,4 +1,4 @@
-"""The GPU kernel, for Pallas's Triton lowering.
+"""The kernel for the GPUs that Mosaic GPU does not serve, in Pallas's Triton lowering.
 
 Each program walks down a band of whole rows with its column sums in registers. XLA adds up the bands' sums, so there
 are no atomics and results repeat bit for bit.
@@ -13,19 +13,16 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plgpu
 
-from optaxext._kernels.block import FLOPS_PER_ENTRY, block_squares, sums_type
+from optaxext._kernels.block import FLOPS_PER_ENTRY, block_squares, gpu_band_height, sums_type
 from optaxext._math.statistics import Normalizer
 
 # A row and two sums a column must fit in the 65,536 registers of one multiprocessor.
 _MAX_WIDTH = 2**14
 _BLOCK_ENTRIES = 2**12
-_PROGRAMS = 256  # about two a multiprocessor
-_MIN_BAND_HEIGHT = 64  # each band writes two rows of sums, which XLA reads again
-_MIN_CAPABILITY = 8.0  # XLA runs Triton from Ampere on
 
 
-def fits(width: int) -> bool:
-    return width <= _MAX_WIDTH and all(float(device.compute_capability) >= _MIN_CAPABILITY for device in _devices())
+def fits(width: int, dtype: Any) -> bool:
+    return width <= _MAX_WIDTH
 
 
 def is_stored_by_columns(height: int, width: int) -> bool:
@@ -40,7 +37,7 @@ def square_sums(
     # Triton's blocks are powers of two.
     block_width = pl.next_power_of_2(width)
     block_height = max(1, _BLOCK_ENTRIES // block_width)
-    band_height = max(_MIN_BAND_HEIGHT, pl.next_power_of_2(pl.cdiv(height, pl.cdiv(_PROGRAMS, count))))
+    band_height = gpu_band_height(count, height)
     bands = pl.cdiv(height, band_height)
 
     number = pl.BlockSpec((), lambda *_: ())
@@ -100,10 +97,3 @@ def _kernel(
     totals = lax.fori_loop(0, pl.cdiv(own_rows, block_height), add_block, (zeros, zeros))
     plgpu.store(by_col, jnp.sum(totals[0], 0), mask=is_col)
     plgpu.store(over_rows, jnp.sum(totals[1], 0), mask=is_col)
-
-
-def _devices() -> list[Any]:
-    try:
-        return jax.local_devices(backend="cuda")
-    except RuntimeError:  # compiling ahead of time, with no GPU
-        return []

@@ -1,0 +1,53 @@
+"""Which chip a program is for."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.backend import get_default_device
+
+# An abstract device has only a name. These are the major compute capabilities that NVIDIA gives for the usual ones.
+_GPU_NAMES = {
+    6: r"P100|P40?",
+    7: r"V100S?|T4G?",
+    8: r"A(2|10G?|16|30|40|100|800)|L(4|20|40S?)|RTX [34]0\d0",
+    9: r"H(20|100|800)|G?H200",
+    10: r"G?B[123]00",
+    12: r"GB10|RTX 50\d0|RTX PRO",
+}
+
+
+class Chip(NamedTuple):
+    platform: str  # as in `jax.export`: "cpu", "cuda", "rocm" or "tpu"
+    name: str | None = None  # None when a program is lowered for a platform that is not there
+    capability: int | None = None  # the major compute capability of an NVIDIA GPU, if known
+
+
+def default_chip() -> Chip:
+    """The chip on which a jitted function runs unless its arguments say otherwise."""
+    device = get_default_device()
+    return find_chip(_platform_of(device), [device])
+
+
+def find_chip(platform: str, devices: Sequence[Any]) -> Chip:
+    """The chip that the current abstract mesh names, or else the weakest of `devices` on `platform`."""
+    present = [_chip_of(device) for device in devices if _platform_of(device) == platform]
+    abstract = jax.sharding.get_abstract_mesh().abstract_device
+    if abstract is None or abstract.platform.replace("gpu", "cuda") != platform:
+        return min(present, key=lambda chip: chip.capability or 0, default=Chip(platform))
+    name = abstract.device_kind
+    capability = next((major for major, names in _GPU_NAMES.items() if re.search(rf"\b({names})\b", name)), None)
+    return next((chip for chip in present if chip.name == name), Chip(platform, name, capability))
+
+
+def _chip_of(device: Any) -> Chip:
+    platform = _platform_of(device)
+    return Chip(platform, device.device_kind, int(float(device.compute_capability)) if platform == "cuda" else None)
+
+
+def _platform_of(device: Any) -> str:
+    if device.platform != "gpu":
+        return device.platform
+    # AMD's GPUs give an architecture such as "gfx942" here.
+    return "cuda" if getattr(device, "compute_capability", "")[:1].isdigit() else "rocm"
