@@ -30,11 +30,6 @@ def rebox(old: Any, value: Any) -> Any:
     return jax.tree.map(lambda _: value, old) if is_box(old) else value
 
 
-def unbox_tree(tree: Any) -> Any:
-    """`tree` with every box replaced by its value."""
-    return jax.tree.map(unbox, tree, is_leaf=is_box)
-
-
 def rebox_tree(old: Any, new: Any) -> Any:
     """The leaves of `new` in the containers and boxes of `old`."""
     return jax.tree.unflatten(jax.tree.structure(old), jax.tree.leaves(new))

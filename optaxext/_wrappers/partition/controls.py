@@ -32,11 +32,11 @@ def end_epoch(state: State, loss: Scalar | None = None) -> State:
     if loss is not None and (isinstance(loss, str | Mapping) or jnp.ndim(loss)):
         raise ValueError(f"loss must be one number, got {loss!r}. Pass the mean over the validation set.")
 
-    def advance(name: str, group: GroupState) -> GroupState:
-        group = group._replace(epoch=optax.safe_increment(group.epoch))
-        if loss is None or group.plateau is None:
-            return group
-        return group._replace(plateau=observe_loss(group.plateau, loss))
+    def advance(name: str, group: GroupState | None) -> GroupState | None:
+        if group is None:
+            return None
+        plateau = group.plateau if loss is None or group.plateau is None else observe_loss(group.plateau, loss)
+        return group._replace(epoch=optax.safe_increment(group.epoch), plateau=plateau)
 
     return _map_groups(state, advance)
 
@@ -55,7 +55,8 @@ def set_rate_scale(state: State, scales: Mapping[str, Scalar]) -> State:
     _require_partition("set_rate_scale", state)
     if not isinstance(scales, Mapping):
         raise ValueError(f'scales must map group names to numbers, got {scales!r}. Pass, say, {{"embed": 0.5}}.')
-    groups = _groups_by_name(state)
+    groups: dict[str, GroupState | None] = {}
+    _map_groups(state, groups.setdefault)
     for name, value in scales.items():
         require_group("set_rate_scale", name, groups)
         check_range(f'The scale of "{name}"', value, 0)
@@ -80,18 +81,10 @@ def _require_partition(owner: str, state: Any) -> None:
         )
 
 
-def _groups_by_name(state: Any, prefix: str = "") -> dict[str, GroupState | None]:
-    groups: dict[str, GroupState | None] = {}
-    for node in find(state, PartitionState):
-        for name, group in node.groups.items():
-            groups |= {prefix + name: group} | _groups_by_name(group, f"{prefix}{name}/")
-    return groups
-
-
-def _map_groups(state: Any, change: Callable[[str, GroupState], GroupState], prefix: str = "") -> Any:
+def _map_groups(state: Any, change: Callable[[str, Any], GroupState | None], prefix: str = "") -> Any:
     def changed(name: str, group: GroupState | None) -> GroupState | None:
         if group is None:
-            return None
+            return change(name, None)
         inner = _map_groups(group.inner, change, f"{name}/")
         return map_own(rebox, group, change(name, bare(group)._replace(inner=inner)))
 
