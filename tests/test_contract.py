@@ -15,6 +15,7 @@ from flax.core import FrozenDict
 from flax.training.train_state import TrainState
 
 import optaxext as ox
+from optaxext._kernels import chips, choice, dispatch, tpu
 from tests.helpers import apply, assert_close, assert_equal, gradients_like, random_tree
 from tests.transformations import TRANSFORMATIONS
 
@@ -26,6 +27,22 @@ STEPS = 4
 @pytest.fixture(params=TRANSFORMATIONS, scope="module")
 def tx(request):
     return TRANSFORMATIONS[request.param]()
+
+
+@pytest.fixture(autouse=True)
+def kernel_calls(request, monkeypatch):
+    """Lets the TPU's kernel serve small leaves on the CPU, in the interpreter. Lists the shapes that reach it."""
+    original, shapes = tpu.square_sums, []
+
+    def interpreted(grad, *rest):
+        shapes.append(grad.shape)
+        return original(grad, *rest, interpret=True)
+
+    if "tx" in request.fixturenames and jax.default_backend() == "cpu":
+        monkeypatch.setattr(tpu, "square_sums", interpreted)
+        monkeypatch.setattr(dispatch, "find_chip", lambda *_: chips.Chip("tpu"))
+        monkeypatch.setattr(choice, "_MIN_SIDE", 4)
+    return shapes
 
 
 @pytest.fixture(scope="module")
@@ -60,6 +77,14 @@ def test_the_suite_covers_every_public_transformation():
         if inspect.isfunction(value) and "GradientTransformation" in str(inspect.signature(value).return_annotation)
     }
     assert builders == {name.split("-")[0] for name in TRANSFORMATIONS}
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="tests/kernels covers real devices")
+@pytest.mark.parametrize("tx", ["adafactor-pallas"], indirect=True)
+def test_the_pallas_case_reaches_a_kernel(tx, kernel_calls):
+    params = random_tree(SHAPES)
+    jax.jit(lambda: tx.update(params, tx.init(params), params)).lower()
+    assert kernel_calls
 
 
 def test_chains_with_optax_and_ignores_unknown_arguments(tx, expected):
@@ -165,15 +190,22 @@ def test_integer_boolean_empty_and_none_leaves_are_left_alone(tx, expected):
 
 def test_counters_saturate(tx):
     params, largest = random_tree(SHAPES), np.iinfo(np.int32).max
-    counters = re.compile(r"\.(count|steps|batches|skipped|epoch)$")
+    is_counter = re.compile(r"\.(count|steps|batches|skipped|epoch)$").search
     state = jax.tree.map_with_path(
-        lambda path, leaf: jnp.full_like(leaf, largest) if counters.search(jax.tree_util.keystr(path)) else leaf,
+        lambda path, leaf: jnp.full_like(leaf, largest) if is_counter(jax.tree_util.keystr(path)) else leaf,
         tx.init(params),
     )
     for grads in gradients_like(params, 3):
         updates, state = tx.update(grads, state, params)
         assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(updates))
         assert all(leaf.min() >= 0 for leaf in jax.tree.leaves(state) if leaf.dtype == jnp.int32)
+    # Some counters move only when a step is dropped or an epoch ends.
+    _, state = tx.update(jax.tree.map(lambda leaf: leaf * jnp.nan, params), state, params)
+    counters = {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
+    if any(path.endswith(".epoch") for path in counters):
+        counters = dict(zip(counters, jax.tree.leaves(ox.end_epoch(state, 1.0)), strict=True))
+    moved = [path for path, leaf in counters.items() if is_counter(path) and (leaf != largest).any()]
+    assert [path for path in moved if ".rule." not in path] == []  # a rule counts within one window
 
 
 def test_a_misshapen_gradient_is_refused_by_path(tx):
@@ -231,10 +263,16 @@ def test_trains_an_equinox_module(tx, expected):
 
 
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
-def test_lowers_for_accelerators(tx, platform):
+@pytest.mark.parametrize("name", TRANSFORMATIONS)
+def test_lowers_for_accelerators(name, platform):
+    tx = TRANSFORMATIONS[name]()
     params = jax.eval_shape(lambda: random_tree(SHAPES | {"large": {"kernel": (512, 256)}}))
     exported = jax.export.export(jax.jit(tx.update), platforms=[platform])(
         params, jax.eval_shape(tx.init, params), params
     )
     assert exported.platforms == (platform,)
     assert [result.shape for result in exported.out_avals[:5]] == [leaf.shape for leaf in jax.tree.leaves(params)]
+    # An exported program may meet any GPU, so only a TPU's holds a kernel.
+    targets = set(re.findall(r"custom_call @([\w$.]+)", exported.mlir_module()))
+    assert ("tpu_custom_call" in targets) == (platform == "tpu" and "pallas" in name)
+    assert not any("callback" in target or "lapack" in target for target in targets)

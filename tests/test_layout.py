@@ -68,10 +68,18 @@ def test_importing_loads_neither_flax_orbax_nor_matplotlib():
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"
 
 
-@pytest.mark.parametrize("name", ["checkpoint", "config", "interop", "plot"])
-def test_the_edges_load_on_first_use(name):
-    assert getattr(ox, name).__name__ == f"optaxext.{name}"
-    assert name in dir(ox)
+@pytest.mark.slow
+def test_the_edges_load_on_first_use():
+    # In this process, other tests have imported them already.
+    code = """if True:
+        import sys, optaxext as ox
+        for name in ["checkpoint", "config", "interop", "plot"]:
+            assert f"optaxext.{name}" not in sys.modules, name
+            assert name in dir(ox), name
+            assert getattr(ox, name).__name__ == f"optaxext.{name}"
+    """
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
 
 
 def test_an_unknown_name_is_an_attribute_error():

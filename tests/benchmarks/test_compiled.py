@@ -47,20 +47,27 @@ def test_finds_a_gather_and_its_size():
     assert program_text.collectives(gather.as_text()) == ({"all-gather": 1}, [64 * 16 * 4])
 
 
-@pytest.mark.parametrize(
-    ("part", "row", "column", "value"),
-    [
-        ("tpu", compiled.XLA, "passes", 6.2),
-        ("tpu", compiled.PALLAS, "passes", 5.3),
-        ("tpu", "ox.accumulate(8)", "temporary_mib", 256),
-        ("gpu", compiled.OPTAX, "kernels", 1),
-        ("gpu", compiled.XLA, "bytes", 2**40),
-        ("pod", compiled.PALLAS, "collectives", {"all-gather": 1}),
-        ("pod", compiled.XLA, "exchanged_mib", 100),
-    ],
-)
-def test_a_worse_figure_misses_one_target(part, row, column, value):
+WORSE = [
+    ("tpu", compiled.XLA, "passes", 6.2, "at most 6.1 passes"),
+    ("tpu", compiled.PALLAS, "passes", 5.3, "at most 5.2 passes"),
+    ("tpu", "ox.accumulate(8)", "temporary_mib", 256, "no parameter-sized temporary"),
+    ("gpu", compiled.OPTAX, "kernels", 1, "fewer kernels than Optax"),
+    ("gpu", compiled.XLA, "bytes", 2**40, "no more bytes than Optax"),
+    ("gpu", compiled.PALLAS, "bytes", 2**40, "fewer bytes than the XLA core"),
+    ("coverage", "smallest (128, 128)", "v5e float32", 0, "every shape compiles to a kernel"),
+    ("pod", compiled.PALLAS, "collectives", {"all-gather": 1}, "nothing is gathered"),
+    ("pod", compiled.XLA, "exchanged_mib", 100, "under 1%"),
+]
+
+
+@pytest.mark.parametrize(("part", "row", "column", "value", "target"), WORSE)
+def test_a_worse_figure_misses_one_target(part, row, column, value, target):
     results = recorded()
     assert all(compiled.targets(results).values())
     results[part][row][column] = value
     assert list(compiled.targets(results).values()).count(False) == 1
+    assert [is_met for name, is_met in compiled.targets(results).items() if target in name] == [False]
+
+
+def test_every_target_has_a_figure_that_misses_it():
+    assert [name for name in compiled.targets(recorded()) if not any(case[-1] in name for case in WORSE)] == []

@@ -15,6 +15,7 @@ from tests.runs import compiled_step
 from tests.transformations import TRANSFORMATIONS
 
 SHAPE = (2048, 128)
+REDUCING = [name for name in TRANSFORMATIONS if re.search("adafactor|moments|_rms|presets|stack", name)]
 
 
 @pytest.fixture(scope="module")
@@ -59,10 +60,10 @@ def test_a_large_sharded_leaf_is_never_gathered(problem, optimizer, kind):
     assert not re.search("all-gather|all-to-all", program.as_text())
 
 
-@pytest.mark.parametrize("name", [name for name in TRANSFORMATIONS if re.search("adafactor|_by_|presets|stack", name)])
+@pytest.mark.parametrize("name", REDUCING)
 def test_no_kernel_reduces_a_tall_matrix_and_then_its_result(name):
     tall = {"kernel": jax.ShapeDtypeStruct((8192, 128), jnp.float32), "bias": jax.ShapeDtypeStruct((8,), jnp.float32)}
     text = compiled_step(TRANSFORMATIONS[name](), {"first": tall, "second": tall}).as_text()
     kernels = [part for part in text.split("\n\n") if part.startswith("%fused") and "[8192,128]" in part]
     assert kernels
-    assert max(kernel.count(" reduce(") for kernel in kernels) <= 1
+    assert max(kernel.count(" reduce(") for kernel in kernels) == 1
