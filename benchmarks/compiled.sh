@@ -1,12 +1,19 @@
 #!/bin/sh
 # Installs the TPU and GPU compilers in an environment of their own, and runs the compile-only checks. Needs Linux on
-# x86-64 and Python 3.11 or later ($PYTHON), but no accelerator. Arguments go to `python -m benchmarks.compiled`.
+# x86-64 and Python 3.11 or later ($PYTHON), but no accelerator. Arguments go to `python -m benchmarks.compiled`, or
+# after a first argument `kernels` to `python -m benchmarks.compiled_kernels`. $JAX names another version of JAX.
 set -eu
 root=$(cd "$(dirname "$0")/.." && pwd)
 venv=${VENV:-$root/.venv-compiled}
-jax=0.10.2 # the compilers must match jaxlib, and the recorded figures are this version's
+jax=${JAX:-0.10.2} # the compilers must match jaxlib, and the recorded figures are this version's
+module=benchmarks.compiled
+if [ "${1:-}" = kernels ]; then
+    module=benchmarks.compiled_kernels
+    shift
+fi
 
 if [ ! -e "$venv/installed-$jax" ]; then
+    rm -f "$venv"/installed-*
     "${PYTHON:-python3}" -m venv "$venv"
     "$venv/bin/python" -m pip install --quiet --editable "$root" "jax[tpu]==$jax" \
         "jax-cuda13-plugin==$jax" "jax-cuda13-pjrt==$jax" "nvidia-cuda-nvcc==13.*"
@@ -19,6 +26,6 @@ export JAX_PLATFORMS=cpu PYTHONPATH="$root"
 
 # Compiling needs no network, so it gets none where the system allows that.
 if unshare -n true 2>/dev/null; then
-    exec unshare -n "$venv/bin/python" -m benchmarks.compiled "$@"
+    exec unshare -n "$venv/bin/python" -m "$module" "$@"
 fi
-exec "$venv/bin/python" -m benchmarks.compiled "$@"
+exec "$venv/bin/python" -m "$module" "$@"
