@@ -65,7 +65,8 @@ def _compile(device: Any, shape: tuple[int, ...], dtype: str) -> str:
 
     import optaxext as ox
 
-    tx, sharding = ox.adafactor(1e-2, backend="pallas"), jax.sharding.make_single_device_sharding(device)
+    tx = ox.partition({"all": ox.Group(ox.adafactor(1e-2, backend="pallas"))}, clip_norm=1.0)
+    sharding = jax.sharding.make_single_device_sharding(device)
     grad = jax.ShapeDtypeStruct(shape, dtype)
     arguments = jax.tree.map(lambda leaf: leaf.update(sharding=sharding), (grad, jax.eval_shape(tx.init, grad), grad))
     return jax.jit(tx.update).lower(*arguments).compile().as_text()

@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding
 from optaxext._inspect.owners import owners
 from optaxext._inspect.report import LeafReport, Report
 from optaxext._inspect.traced_init import TracedInit, trace_init
+from optaxext._kernels.choice import Choice, choose
 from optaxext._protocol.descriptions import all_states, description_of, unpack
 from optaxext._tree.dtypes import is_trainable
 from optaxext._tree.layout import Layout
@@ -41,7 +42,10 @@ def describe(tx: optax.GradientTransformation, params: Any) -> Report:
     for path, array in zip(owners(state, params), jax.tree.leaves(state), strict=True):
         owned.setdefault(path, []).append(array)
     notes = _collect_notes(traced, state)
-    leaves = {path: _leaf_report(path, param, notes, owned[path]) for path, param in traced.arrays.items()}
+    is_partitioned = any(mesh.size > 1 for mesh in traced.meshes)
+    leaves = {
+        path: _leaf_report(path, param, notes, owned[path], is_partitioned) for path, param in traced.arrays.items()
+    }
     buffers = [getattr(own, field) for own in all_states(state) for field in description_of(own).buffers]
     stored = jax.tree.leaves(traced.state)
     return Report(
@@ -66,11 +70,14 @@ def _collect_notes(traced: TracedInit, state: Any) -> Notes:
     return notes
 
 
-def _leaf_report(path: str, param: jax.ShapeDtypeStruct, notes: Notes, state: list[Any]) -> LeafReport:
+def _leaf_report(
+    path: str, param: jax.ShapeDtypeStruct, notes: Notes, state: list[Any], is_partitioned: bool
+) -> LeafReport:
     def noted(topic: str) -> Any:
         return notes.get(topic, {}).get(path)
 
     layout = noted("layout")
+    choice = choose(param, layout, is_partitioned=is_partitioned) if noted("backend") == "pallas" else Choice()
     return LeafReport(
         path=path,
         shape=param.shape,
@@ -84,6 +91,8 @@ def _leaf_report(path: str, param: jax.ShapeDtypeStruct, notes: Notes, state: li
         state_bytes=sum(map(_bytes, state)),
         param_bytes_per_device=_bytes_per_device(param),
         state_bytes_per_device=sum(map(_bytes_per_device, state)),
+        kernel=choice.kernel,
+        fallback=choice.reason,
     )
 
 

@@ -30,6 +30,8 @@ class LeafReport:
     state_bytes: int
     param_bytes_per_device: int
     state_bytes_per_device: int
+    kernel: str | None = None  # under backend="pallas", the one that serves it on the default device
+    fallback: str | None = None  # or else why XLA does
 
     @property
     def param_count(self) -> int:
@@ -114,6 +116,15 @@ class Report:
         """Counts and bytes of each bucket of `fuse`, named by its first path and the number of others."""
         return self._totals_by(lambda leaf: leaf.bucket)
 
+    @property
+    def fallbacks(self) -> tuple[str, ...]:
+        """One sentence for each reason why `backend="pallas"` leaves some parameters to XLA on the default device."""
+        return tuple(
+            f'backend="pallas" falls back to XLA for {own.leaf_count:,} of {len(self.leaves):,} leaves, '
+            f"because {reason}."
+            for reason, own in self._totals_by(lambda leaf: leaf.fallback).items()
+        )
+
     def __repr__(self) -> str:
         return "\n\n".join([*(table.as_text() for table in _tables(self)), "\n".join(_summary(self))])
 
@@ -153,6 +164,8 @@ def _leaf_columns(report: Report) -> dict[str, list[str]]:
         columns["group"] = [leaf.group or "-" for leaf in samples]
     if any(leaf.factoring or leaf.frozen for leaf in samples):
         columns["factoring"] = ["frozen" if leaf.frozen else leaf.factoring or "-" for leaf in samples]
+    if any(leaf.kernel or leaf.fallback for leaf in samples):
+        columns["kernel"] = ["XLA" if leaf.fallback else leaf.kernel or "-" for leaf in samples]
     return columns | _sums(report, map(Totals.of, rows.values()))
 
 
@@ -201,6 +214,7 @@ def _summary(report: Report) -> list[str]:
         f"against {show_bytes(report.adamw_state_bytes)} for AdamW",
         f"Parameters, gradients and state: {abs(savings):.1f}% {'more' if savings < 0 else 'less'} than with AdamW",
         *([buffer] if report.buffer_bytes else []),
+        *report.fallbacks,
     ]
 
 

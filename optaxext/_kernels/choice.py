@@ -31,12 +31,14 @@ class Choice(NamedTuple):
     reason: str | None = None  # why XLA serves, as a clause that follows "because"
 
 
-def choose(leaf: Any, layout: Layout, chip: Chip | None = None) -> Choice:
-    """For a gradient or its type, in a program on one `chip`: by default, the default device."""
+def choose(leaf: Any, layout: Layout, chip: Chip | None = None, *, is_partitioned: bool = False) -> Choice:
+    """For a gradient or its type, on `chip` or else the default device, in a program that may span several."""
     chip = chip or default_chip()
     choice = _for_chip(chip)
     if choice.kernel is None:
         return choice
+    if is_partitioned:
+        return Choice(reason="the program spans several devices, and the compiler cannot split a kernel")
     if objection := objection_to_leaf(leaf, layout):
         return Choice(reason=objection)
     try:
@@ -58,10 +60,10 @@ def objection_to_leaf(leaf: Any, layout: Layout) -> str | None:
     """A kernel takes a batch of large matrices as it lies in memory. Any other would have to be copied first."""
     ndim = len(leaf.shape)
     if not layout.factored:
-        return "the moments are not factored"
+        return "the second moments are not factored"
     if leaf.dtype not in (jnp.float32, jnp.bfloat16):
         return f"the kernels read float32 and bfloat16, not {leaf.dtype}"
-    if (layout.rows, layout.cols) != ((ndim - 2,), (ndim - 1,)):
+    if {layout.rows, layout.cols} != {(ndim - 2,), (ndim - 1,)}:
         return "the rows and columns are not the last two axes"
     if any(jax.export.is_symbolic_dim(size) for size in leaf.shape):
         return "the shape is symbolic"

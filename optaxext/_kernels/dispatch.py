@@ -27,32 +27,40 @@ _statistics_p.multiple_results = True
 
 
 def pallas_statistics(
-    grad: jax.Array, rows: jax.Array, cols: jax.Array, mix: jax.Array, eps: jax.Array, *, layout: Layout
+    grad: jax.Array,
+    rows: jax.Array,
+    cols: jax.Array,
+    mix: jax.Array,
+    eps: jax.Array,
+    *factors: jax.Array,
+    layout: Layout,
 ) -> Statistics:
     """`xla_statistics`, from one read of `grad` wherever the leaf, the platform and the program allow."""
     if objection_to_leaf(grad, layout):
-        return xla_statistics(grad, rows, cols, mix, eps, layout=layout)
-    return Statistics(*_statistics_p.bind(grad, rows, cols, mix, eps, layout=layout))
+        return xla_statistics(grad, rows, cols, mix, eps, *factors, layout=layout)
+    narrowed = (jnp.asarray(factor, jnp.float32) for factor in factors)
+    return Statistics(*_statistics_p.bind(grad, rows, cols, mix, eps, *narrowed, layout=layout))
 
 
 def _kernel_statistics(
-    kernel: ModuleType, grad: jax.Array, rows: jax.Array, cols: jax.Array, mix: jax.Array, eps: jax.Array
+    kernel: ModuleType, grad: jax.Array, rows: jax.Array, cols: jax.Array, *numbers: jax.Array
 ) -> Statistics:
+    """`numbers` are the mix, eps and any factors."""
     *batch, height, width = grad.shape
     count = math.prod(batch)
-    sums = kernel.square_sums(grad.reshape(count, height, width), rows.reshape(count, height), mix, eps)
+    sums = kernel.square_sums(grad.reshape(count, height, width), rows.reshape(count, height), *numbers)
     row_squares = sums[0].reshape(rows.shape) / width
     col_squares, over_rows = (total.reshape(cols.shape) / height for total in sums[1:])
-    numbers = Normalizer(mix, eps)
-    rows, cols = average(rows, row_squares, numbers), average(cols, col_squares, numbers)
+    normalizer = Normalizer(*numbers[:2])
+    rows, cols = average(rows, row_squares, normalizer), average(cols, col_squares, normalizer)
     return Statistics(rows, cols, row_squares, col_squares, jnp.mean(safe.divide(over_rows, cols), -1))
 
 
 def _transposed_statistics(
-    kernel: ModuleType, grad: jax.Array, rows: jax.Array, cols: jax.Array, mix: jax.Array, eps: jax.Array
+    kernel: ModuleType, grad: jax.Array, rows: jax.Array, cols: jax.Array, *numbers: jax.Array
 ) -> Statistics:
     """The formula is symmetric, and the transpose of a matrix that is stored by columns moves nothing."""
-    cols, rows, col_squares, row_squares, relative = _kernel_statistics(kernel, grad.mT, cols, rows, mix, eps)
+    cols, rows, col_squares, row_squares, relative = _kernel_statistics(kernel, grad.mT, cols, rows, *numbers)
     return Statistics(rows, cols, row_squares, col_squares, relative)
 
 
@@ -61,11 +69,9 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, layout: Layout, platfo
     context = ctx.module_context
     # A program that is exported, or lowered for several platforms, may meet any GPU.
     is_portable = context.lowering_parameters.for_export or len(context.platforms) > 1
-    name = None
-    if _is_on_one_device(ctx) and not (platform == "cuda" and is_portable):
-        devices = context.backend.devices() if context.backend else []
-        name = choose(types[0], layout, find_chip(platform, devices)).kernel
-    if name is None:
+    chip = find_chip(platform, context.backend.devices() if context.backend else [])
+    name = choose(types[0], layout, chip, is_partitioned=not _is_on_one_device(ctx)).kernel
+    if name is None or (platform == "cuda" and is_portable):
         return mlir.lower_fun(xla_statistics)(ctx, *operands, layout=layout)
     kernel = load(name)
     by_columns = kernel.is_stored_by_columns(*types[0].shape[-2:])
@@ -99,16 +105,16 @@ def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, layout: Layou
 
 
 def _batch(_: Any, operands: Sequence[jax.Array], axes: Sequence[int | None], *, layout: Layout) -> tuple[Any, Any]:
-    """Mapped gradients are one more stack. A sweep over the decay or eps takes XLA."""
+    """Mapped gradients are one more stack. A sweep over the decay, eps or a factor takes XLA."""
     if all(axis is None for axis in axes):
         return _statistics_p.bind(*operands, layout=layout), [None] * len(Statistics._fields)
-    (grad, rows, cols, mix, eps), (grad_axis, row_axis, col_axis, *number_axes) = operands, axes
+    (grad, rows, cols, *numbers), (grad_axis, row_axis, col_axis, *number_axes) = operands, axes
     leading = [0] * len(Statistics._fields)
-    if grad_axis != 0 or number_axes != [None, None]:
+    if grad_axis != 0 or any(axis is not None for axis in number_axes):
         return jax.vmap(functools.partial(xla_statistics, layout=layout), tuple(axes))(*operands), leading
     grad, rows, cols = jax.vmap(lambda *same: same, (grad_axis, row_axis, col_axis))(grad, rows, cols)
     stacked = Layout(grad.ndim, (grad.ndim - 2,), (grad.ndim - 1,))
-    return _statistics_p.bind(grad, rows, cols, mix, eps, layout=stacked), leading
+    return _statistics_p.bind(grad, rows, cols, *numbers, layout=stacked), leading
 
 
 _statistics_p.def_impl(xla_statistics)

@@ -15,7 +15,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from optaxext._kernels.block import gpu_band_height, row_factor, sums_type
+from optaxext._kernels.block import gpu_band_height, row_factor, sums_type, widened
 from optaxext._math.statistics import Normalizer
 
 _THREADS = 128
@@ -44,9 +44,9 @@ def is_stored_by_columns(height: int, width: int) -> bool:
 
 
 def square_sums(
-    grad: jax.Array, rows: jax.Array, mix: jax.Array, eps: jax.Array, *, interpret: Any = False
+    grad: jax.Array, rows: jax.Array, mix: jax.Array, eps: jax.Array, *factors: jax.Array, interpret: Any = False
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """For each matrix of `grad`, the sums of g^2 by row, of g^2 by column and of g^2 / R by column."""
+    """For each matrix of `grad` times `factors`, the sums of g^2 by row, of g^2 by column and of g^2 / R by column."""
     count, height, width = grad.shape
     band_height = gpu_band_height(count, height)
     bands, repeated = pl.cdiv(height, band_height), -width % _THREADS
@@ -66,7 +66,7 @@ def square_sums(
             grid_names=("band",),
             kernel_name="adafactor_statistics",
         )
-    by_row, *by_band = call(jnp.stack([mix, eps]), grad, rows)
+    by_row, *by_band = call(jnp.stack([mix, eps, *factors]), grad, rows)
     even = width - width % _THREADS
     totals = (jnp.sum(sums, 1) for sums in by_band)
     squares, relative = (jnp.concatenate([total[:, :even], total[:, even + repeated :]], 1) for total in totals)
@@ -81,7 +81,8 @@ def _kernel(program: Callable[[], jax.Array], share: _Share, band_height: int, *
     layer, band = lax.div(program(), bands), lax.rem(program(), bands)
     top = band * band_height
     block_height = math.gcd(height, _MAX_BLOCK_HEIGHT, pl.next_power_of_2(pl.cdiv(_BLOCK_ENTRIES, width)))
-    normalizer, pieces = Normalizer(numbers[0], numbers[1]), _pieces(width)
+    mix, eps, *factors = (numbers[index] for index in range(numbers.size))
+    normalizer, pieces = Normalizer(mix, eps), _pieces(width)
 
     for total in totals:
         for piece in pieces:
@@ -90,13 +91,13 @@ def _kernel(program: Callable[[], jax.Array], share: _Share, band_height: int, *
     @pl.loop(0, lax.div(jnp.minimum(band_height, height - top), block_height))
     def add_block(index: jax.Array) -> None:
         here = [top + index * block_height + offset for offset in range(block_height)]
-        block = [[share(grad[layer, at, piece.columns]).astype(jnp.float32) for piece in pieces] for at in here]
-        olds, factors = [old[layer, at] for at in here], []
+        block = [[widened(share(grad[layer, at, piece.columns]), factors) for piece in pieces] for at in here]
+        olds, roots = [old[layer, at] for at in here], []
         for at, row, before in zip(here, block, olds, strict=True):
             by_row[layer, at] = row_sum = _sum_of_squares(row, width, share)
-            factors.append(row_factor(before, row_sum, normalizer, width))
+            roots.append(row_factor(before, row_sum, normalizer, width))
         for piece, *columns in zip(pieces, *block, strict=True):
-            scaled = [values * factor for values, factor in zip(columns, factors, strict=True)]
+            scaled = [values * root for values, root in zip(columns, roots, strict=True)]
             for total, terms in zip(totals, (columns, scaled), strict=True):
                 total[piece.slots] = sum((values * values for values in terms), share(total[piece.slots]))
 

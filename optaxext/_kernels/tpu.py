@@ -14,7 +14,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from optaxext._kernels.block import FLOPS_PER_ENTRY, block_squares, sums_type
+from optaxext._kernels.block import FLOPS_PER_ENTRY, block_squares, sums_type, widened
 from optaxext._math.statistics import Normalizer
 
 # A kernel gets 16 MiB of vector memory, which is all that some chips have. The rest is for what XLA fuses into it.
@@ -33,9 +33,9 @@ def is_stored_by_columns(height: int, width: int) -> bool:
 
 
 def square_sums(
-    grad: jax.Array, rows: jax.Array, mix: jax.Array, eps: jax.Array, *, interpret: Any = False
+    grad: jax.Array, rows: jax.Array, mix: jax.Array, eps: jax.Array, *factors: jax.Array, interpret: Any = False
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """For each matrix of `grad`, the sums of g^2 by row, of g^2 by column and of g^2 / R by column."""
+    """For each matrix of `grad` times `factors`, the sums of g^2 by row, of g^2 by column and of g^2 / R by column."""
     count, height, width = grad.shape
     parts = 1 + count % 2
     block_height = _block_height(height, width, grad.dtype, parts)
@@ -44,7 +44,7 @@ def square_sums(
     # Values by row lie along lanes: as a column, each would take 128 times its size in memory.
     old = jnp.pad(rows, ((0, 0), (0, blocks * block_height - height)), constant_values=1)
     old = old.reshape(bands, steps, 1, block_height)
-    numbers = jnp.stack([mix, eps])
+    numbers = jnp.stack([mix, eps, *factors])
 
     def place(band: Any, step: Any) -> tuple[Any, Any, int]:
         layer, block = lax.div(band, parts), lax.rem(band, parts) * steps + step
@@ -95,12 +95,13 @@ def _kernel(
         by_col[...] = jnp.zeros_like(by_col)
         over_rows[...] = jnp.zeros_like(over_rows)
 
-    block = grad[...].astype(jnp.float32)
+    mix, eps, *factors = (numbers[index] for index in range(numbers.size))
+    block = widened(grad[...], factors)
     if height < parts * steps * block_height:
         top = (lax.rem(pl.program_id(0), parts) * steps + step) * block_height
         # Past the last row lies anything, NaN included.
         block = jnp.where(lax.broadcasted_iota(jnp.int32, block.shape, 0) < height - top, block, 0)
-    row_sums, squares, relative = block_squares(block, old[...].T, Normalizer(numbers[0], numbers[1]), width)
+    row_sums, squares, relative = block_squares(block, old[...].T, Normalizer(mix, eps), width)
     by_row[...] = row_sums.T
     by_col[...] += jnp.sum(squares, 0, keepdims=True)
     over_rows[...] += jnp.sum(relative, 0, keepdims=True)

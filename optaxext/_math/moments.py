@@ -67,7 +67,7 @@ def _statistics(grad: Gradient, moments: Moments, numbers: Normalizer, layout: L
         return xla_statistics(grad.array, *operands, *grad.factors, layout=layout)
     from optaxext._kernels.dispatch import pallas_statistics  # loads parts of Pallas, so only on request
 
-    return pallas_statistics(grad.value if grad.factors else grad.array, *operands, layout=layout)
+    return pallas_statistics(grad.array, *operands, *grad.factors, layout=layout)
 
 
 def _floored(

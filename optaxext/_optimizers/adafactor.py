@@ -203,7 +203,7 @@ def from_recipe(recipe: Recipe) -> optax.GradientTransformationExtraArgs:
         masks={"weight_decay_mask": recipe.weight_decay_mask},
         needs_params=decays or recipe.min_parameter_scale is not None,
         for_path=for_path,
-        notes=lambda leaf: {"layout": leaf.layout},
+        notes=lambda leaf: {"layout": leaf.layout, "backend": recipe.variant.backend},
     )
     return from_rule(rule)
 

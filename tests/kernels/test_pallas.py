@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -61,10 +62,10 @@ def check_sums(kernel, shape, dtype, interpret):
     old = rng.lognormal(size=shape[:2]).astype(np.float32)
     run = jax.jit(functools.partial(kernel.square_sums, interpret=ON_CPU and interpret))
 
-    squares = np.asarray(grad).astype(np.float64) ** 2
+    squares = (1.5 * np.asarray(grad).astype(np.float64)) ** 2
     rows = 0.75 * old + 0.25 * (squares.mean(2) + 0.5)
     expected = squares.sum(2), squares.sum(1), (squares / rows[..., None]).sum(1)
-    assert_close(run(grad, old, jnp.float32(0.25), jnp.float32(0.5)), expected, rtol=2e-5)
+    assert_close(run(grad, old, *map(jnp.float32, (0.25, 0.5, 3, 0.5))), expected, rtol=2e-5)
 
 
 @each_kernel
@@ -93,6 +94,7 @@ def test_two_tpu_cores_share_the_blocks_evenly(shape):
     assert cores.count(0) == cores.count(1) > 0
 
 
+@pytest.mark.slow
 @each_kernel
 @settings(max_examples=2)
 @given(
@@ -120,6 +122,16 @@ def test_training_matches_the_xla_core(calls, shape, options):
     gradients = [grad * size for grad, size in zip(gradients_like(params, 3), sizes, strict=True)]
     assert_close(*on_both_backends(params, gradients, **options), rtol=2e-5, atol=1e-6)
     assert len(calls) == 1
+
+
+@with_each_kernel
+def test_a_global_clip_matches_optaxs(calls):
+    params = random_tree((130, 200))
+    gradients = [size * grad for size, grad in zip((100, 1e-3), gradients_like(params, 2), strict=True)]
+    ours = ox.partition({"all": ox.Group(ox.adafactor(0.1, backend="pallas"))}, clip_norm=1.0)
+    theirs = optax.chain(optax.clip_by_global_norm(1.0), ox.adafactor(0.1))
+    assert_close(*(train(tx, params, gradients)[0] - params for tx in (ours, theirs)), rtol=2e-5, atol=1e-6)
+    assert calls
 
 
 @with_each_kernel

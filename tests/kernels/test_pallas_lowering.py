@@ -60,6 +60,15 @@ def test_matrices_and_stacks_take_the_kernel(platform, shape, dtype):
 
 
 @each_platform
+def test_behind_a_clip_the_kernel_reads_the_gradient_as_it_is_stored(platform):
+    tx = ox.partition({"all": ox.Group(ox.adafactor(0.1, backend="pallas"))}, clip_norm=1.0)
+    grad, _ = matrix(256, 384, jnp.bfloat16)
+    text = lowered(tx.update, platform, grad, jax.eval_shape(tx.init, grad), grad)
+    (call,) = (line for line in text.splitlines() if MARKS[platform] in line and "custom_call @" in line)
+    assert "256x384xbf16>" in call
+
+
+@each_platform
 def test_the_kernel_lowers_when_64_bits_are_on(platform):
     with jax.enable_x64():
         assert holds_kernel(platform, (300, 200))
