@@ -14,7 +14,9 @@ import optax
 
 from optaxext._wrappers.partition.transformation import partition
 from optaxext.config import _values
-from optaxext.config._nodes import Node, blaming, fold_key, show, suggest
+from optaxext.config._hints import hint_for_key
+from optaxext.config._muon import read_dimension_numbers
+from optaxext.config._nodes import Node, blaming, fold_key, show
 from optaxext.config._registry import Entry, Kind, find, look_up
 
 ROUNDING = ("kahan_summation", "stochastic_rounding")
@@ -125,7 +127,10 @@ class Reader:
         return call
 
     def call(self, entry: Entry, kinds: tuple[Kind, ...], node: Node) -> Call:
-        nodes = node.fields(list(entry.parameters), entry.name, is_open=entry.takes_any_key)
+        muon = [name for name, each in entry.parameters.items() if _is_muons_axes(each)]
+        aliases = {"axes": muon[0]} if muon and node.get(muon[0]) is None and entry.source == "contrib" else {}
+        fields = node.fields([*entry.parameters, *aliases], entry.name, is_open=entry.takes_any_key)
+        nodes = {aliases.get(name, name): child for name, child in fields.items()}
         is_schedule = "transformation" not in kinds
         call = Call(entry, kinds, node, nodes, {}, _rate_name(entry, nodes, is_schedule))
         for name, child in nodes.items():
@@ -155,14 +160,20 @@ class Reader:
             return None
         if name == "inner" or accepted & {optax.GradientTransformation, optax.GradientTransformationExtraArgs}:
             return self.transformation(node)
+        if _is_muons_axes(parameter):
+            return read_dimension_numbers(node)
         if (special := _values.reader_by_type(parameter) or self._reader_by_name(entry, name)) is not None:
             return special(node)
         if collections.abc.Callable in accepted and _names_something(node, strictly=bool(accepted & {str, float})):
             return self.schedule(node).make()
         if accepted == {collections.abc.Callable}:
             raise node.mismatch("a schedule")
-        if entry.source in ("optax", "contrib") and node.value != parameter.default:
-            _values.check_optax_range(name, node)
+        if (
+            entry.source in ("optax", "contrib")
+            and type(node.value) in (int, float)
+            and node.value != parameter.default
+        ):
+            _values.check_optax_range(entry.name, name, node)
         # Our own factories list their keywords when they refuse one.
         value = node.value if entry.source == "ours" and accepted == {str} else _values.read_typed(node, accepted)
         # Any text that a built-in factory takes is a keyword, such as "cosine".
@@ -194,15 +205,19 @@ def takes_schedule(call: Call) -> bool:
     return not accepted or collections.abc.Callable in accepted
 
 
+def _is_muons_axes(parameter: inspect.Parameter) -> bool:
+    return "MuonDimensionNumbers" in str(parameter.annotation)
+
+
 def _split(node: Node, kinds: tuple[Kind, ...]) -> tuple[Entry, Node]:
     """What `node` names, and its arguments."""
     if isinstance(node.value, str):
         return look_up(node, kinds), node.holding({})
     keys = node.entries("a name, or a mapping with a name and arguments")
     if (name := node.get("name")) is None:
-        misspelled = next((child for key, child in keys.items() if suggest(key, ["name"])), None)
-        if misspelled is not None:
-            raise misspelled.error(f"Unknown key {show(misspelled.path[-1])}, and no name. Did you mean 'name'?")
+        for key, child in keys.items():
+            if hint_for_key(fold_key(key), ["name"]).startswith("Did you mean 'name'"):
+                raise child.error(f"Unknown key {show(key)}, and no name. Did you mean 'name'?")
         example = next(filter(find, keys), "...")
         raise node.error(f"The key name is missing. Write {{name: {example}, ...}}, with the arguments beside it.")
     node.holding(dict.fromkeys(keys)).fields(["name"], "", is_open=True)  # refuses "name" beside "Name"

@@ -3,13 +3,14 @@
 import math
 import numbers
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optaxext._tree.checks import is_traced
 from optaxext.config._nodes import ConfigError, KeyPath, fold_key, show
 
 MAX_BYTES = 2**20
@@ -39,19 +40,24 @@ class Budget:
 
 def plain_copy(config: Any) -> dict[str, Any]:
     """`config` as fresh dicts, lists and scalars that share nothing, not even where the file had an alias."""
-    if not isinstance(config, Mapping):
+    if not is_mapping(config):
         raise ConfigError(f"A config is a mapping with keys such as optimizer and learning_rate, got {show(config)}.")
     return plain_value(config, (), Budget())
 
 
 def plain_value(value: Any, path: KeyPath, budget: Budget) -> Any:
     budget.spend(path=path)
-    if isinstance(value, Mapping):
+    if is_mapping(value):
         return _plain_mapping(value, path, budget)
-    if isinstance(value, list | tuple) and not hasattr(value, "_fields"):
-        return [plain_value(item, (*path, index), budget) for index, item in enumerate(value)]
+    if isinstance(value, Sequence) and not (isinstance(value, str | bytes) or hasattr(type(value), "_fields")):
+        return [_plain_item(value, index, (*path, index), budget) for index in range(len(value))]
     scalar = _plain_scalar(value, path)
     return {} if scalar is None and is_groups(path[:-1]) else scalar
+
+
+def is_mapping(value: Any) -> TypeGuard[Mapping[Any, Any]]:
+    """`ml_collections.ConfigDict` is one in all but name."""
+    return hasattr(type(value), "keys") and hasattr(type(value), "__getitem__")
 
 
 def is_groups(path: KeyPath) -> bool:
@@ -61,17 +67,31 @@ def is_groups(path: KeyPath) -> bool:
 
 def _plain_mapping(mapping: Mapping[Any, Any], path: KeyPath, budget: Budget) -> dict[str, Any]:
     copy: dict[str, Any] = {}
-    for key, value in mapping.items():
+    # A ConfigDict lists its keys in alphabetical order, but the order of groups decides which one takes a leaf.
+    written = getattr(mapping, "__dict__", {})
+    for key in mapping if "_sort_keys" not in written else written.get("_fields", mapping):
         if not isinstance(key, str | numbers.Integral) or isinstance(key, bool):
             raise ConfigError(f"Keys must be text, got {show(key)}. Pass a string.", path)
         _plain_scalar(str(key), path)  # checks its length
         if str(key) in copy:
             raise ConfigError("Duplicate key: it is given as a number and as text. Remove one.", (*path, str(key)))
-        copy[str(key)] = plain_value(value, (*path, str(key)), budget)
+        copy[str(key)] = _plain_item(mapping, key, (*path, str(key)), budget)
     return copy
 
 
+def _plain_item(holder: Any, key: Any, path: KeyPath, budget: Budget) -> Any:
+    try:
+        value = holder[key]
+    except Exception as error:  # OmegaConf resolves a value only now, and its errors share no built-in class
+        raise ConfigError(f"The value cannot be read, so give it one. {error}", path) from error
+    return plain_value(value, path, budget)
+
+
 def _plain_scalar(value: Any, path: KeyPath) -> Any:
+    if is_traced(value):
+        if value.ndim or value.dtype == bool:
+            raise ConfigError(f"A traced value must be a single number, got {jax.typeof(value)}. Pass one.", path)
+        return value
     if isinstance(value, np.generic | np.ndarray | jax.Array) and value.ndim == 0:
         value = value.item()
     if value is None or isinstance(value, bool):

@@ -4,13 +4,17 @@ import os
 import pathlib
 import shutil
 import uuid
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import jax
+
+from optaxext._tree.checks import is_traced
 from optaxext.config._build import build
 from optaxext.config._data import MAX_BYTES, TOO_DEEP, plain_copy
 from optaxext.config._formats import FORMATS, decode
-from optaxext.config._nodes import ConfigError, Lines, show
+from optaxext.config._nodes import ConfigError, KeyPath, Lines, Parsed, show, show_path
 from optaxext.config._overrides import Applied, Overrides, apply_overrides
 
 _TOO_LARGE = f"The file is larger than {MAX_BYTES // 2**20} MiB, which is the limit for a config."
@@ -40,12 +44,19 @@ def load(path: str | os.PathLike[str], overrides: Overrides | None = ()) -> dict
     lines: Lines = {}
     applied: list[Applied] = []
     try:
-        data, lines = _read(file)
+        data, lines, blanks = _read(file)
         config = plain_copy(data)
         apply_overrides(config, overrides, applied)
         build(config)
     except ConfigError as error:
         raise ValueError(f"{os.fspath(path)}{_origin(error, lines, applied)}: {error}") from error.__cause__
+    for blank in blanks:
+        if not any(_overlap(blank, change.path) for change in applied):
+            warnings.warn(
+                f"{os.fspath(path)}, line {lines[blank]}: {show_path(blank)}: Nothing follows the colon, so the value "
+                "is null. Give a value, remove the key, or write null if you mean it.",
+                stacklevel=2,
+            )
     return config
 
 
@@ -65,6 +76,8 @@ def dump(config: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
     file = _as_path("dump(config, path)", path)
     try:
         build(config)
+        if any(map(is_traced, jax.tree.leaves(plain_copy(config)))):
+            raise ConfigError("It holds a traced value. Dump it outside jit and vmap.")
         _, write = FORMATS[file.suffix.lower()]
         # A no-break space that is meant must survive `decode`. Every writer puts it in double quotes.
         content = write(plain_copy(config)).replace("\xa0", "\\u00a0").encode()
@@ -88,23 +101,23 @@ def _as_path(call: str, path: Any) -> pathlib.Path:
     return file
 
 
-def _read(file: pathlib.Path) -> tuple[Any, Lines]:
+def _read(file: pathlib.Path) -> Parsed:
     parse, _ = FORMATS[file.suffix.lower()]
     with file.open("rb") as stream:
         raw = stream.read(MAX_BYTES + 1)
     if len(raw) > MAX_BYTES:
         raise ConfigError(_TOO_LARGE)
     try:
-        data, lines = parse(decode(raw))
+        parsed = parse(decode(raw))
     except ConfigError:
         raise
     except RecursionError:
         raise ConfigError(TOO_DEEP) from None
     except (ValueError, OverflowError, AssertionError) as error:  # a huge integer or escape, or an unknown %YAML
         raise ConfigError(str(error)) from None
-    if data is None:
+    if parsed.data is None:
         raise ConfigError("The file holds no settings. Give at least an optimizer, such as adafactor.")
-    return data, lines
+    return parsed
 
 
 def _origin(error: ConfigError, lines: Lines, applied: list[Applied]) -> str:
@@ -112,11 +125,15 @@ def _origin(error: ConfigError, lines: Lines, applied: list[Applied]) -> str:
     if applied and not applied[-1].path:
         return f", override {show(applied[-1].text)}"
     for text, path in reversed(applied):
-        if error.path and all(ours == theirs for ours, theirs in zip(path, error.path, strict=False)):
+        if error.path and _overlap(path, error.path):
             return f", override {show(text)}"
     prefixes = (error.path[:length] for length in range(len(error.path), 0, -1))
     line = error.line or next((lines[prefix] for prefix in prefixes if prefix in lines), None)
     return f", line {line}" if line else ""
+
+
+def _overlap(one: KeyPath, other: KeyPath) -> bool:
+    return one[: len(other)] == other[: len(one)]
 
 
 def _replace(file: pathlib.Path, content: bytes) -> None:

@@ -10,7 +10,7 @@ import charset_normalizer
 import tomli_w
 
 from optaxext.config._data import MAX_DEPTH, TOO_DEEP
-from optaxext.config._nodes import ConfigError, KeyPath, Lines, show
+from optaxext.config._nodes import ConfigError, KeyPath, Parsed, show
 from optaxext.config._yaml import parse_yaml, write_yaml
 
 _ENCODINGS = ["utf_8", "cp1252", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
@@ -36,7 +36,7 @@ def decode(raw: bytes) -> str:
     return fenced[1] + fenced[2] if fenced else text
 
 
-def _parse_json(text: str) -> tuple[Any, Lines]:
+def _parse_json(text: str) -> Parsed:
     try:
         data = json.loads(text) if text.strip() else None
     except json.JSONDecodeError as error:
@@ -47,14 +47,14 @@ def _parse_json(text: str) -> tuple[Any, Lines]:
     outline = _JSON_STRING.sub(
         lambda found: f"? {json.dumps(json.loads(found[1]))}{found[2]}" if found[2] else "0", text
     )
-    return data, parse_yaml(outline.expandtabs())[1]
+    return Parsed(data, parse_yaml(outline.expandtabs()).lines, [])
 
 
 def _write_json(config: dict[str, Any]) -> str:
     return json.dumps(config, indent=2, ensure_ascii=False) + "\n"
 
 
-def _parse_toml(text: str) -> tuple[Any, Lines]:
+def _parse_toml(text: str) -> Parsed:
     # tomllib takes quadratic time over a long dotted key.
     if _TOML_DEEP_KEY.search(text):
         raise ConfigError(TOO_DEEP)
@@ -63,7 +63,7 @@ def _parse_toml(text: str) -> tuple[Any, Lines]:
         data = tomllib.loads(text + "\n")
     except tomllib.TOMLDecodeError as error:
         raise _toml_error(str(error), text) from None
-    return data or None, {path: line for line, path in _toml_keys(text).items()}
+    return Parsed(data or None, {path: line for line, path in _toml_keys(text).items()}, [])
 
 
 def _toml_error(message: str, text: str) -> ConfigError:
@@ -104,7 +104,7 @@ def _spell_nulls(value: Any) -> Any:
     return "none" if value is None else value
 
 
-# A reader, which gives the data and the line of each key, and a writer.
+# The reader and the writer of each suffix.
 FORMATS = {
     ".yaml": (parse_yaml, write_yaml),
     ".yml": (parse_yaml, write_yaml),

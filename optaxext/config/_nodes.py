@@ -2,29 +2,21 @@
 
 import contextlib
 import dataclasses
-import difflib
 import re
 import reprlib
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
+
+from optaxext.config._hints import hint_for_key
 
 KeyPath = tuple[str | int, ...]
 Lines = dict[KeyPath, int]
 
-# What other libraries call our keys, where spelling alone would not lead there.
-_SYNONYMS = {
-    "lr": "learning_rate",
-    "learning_rate": "lr",
-    "type": "name",
-    "lr_scheduler": "schedule",
-    "max_grad_norm": "clip_norm",
-    "gradient_accumulation_steps": "accumulate",
-    "params": "select",
-    "frozen": "optimizer",
-    "beta1": "b1",
-    "beta2": "b2",
-    "betas": "b1",
-}
+
+class Parsed(NamedTuple):
+    data: Any
+    lines: Lines
+    blanks: list[KeyPath]  # the keys with nothing after their colon
 
 
 class ConfigError(ValueError):
@@ -80,7 +72,8 @@ class Node:
             key = find_key(written, known) or (written if is_open else None)
             if key is None:
                 valid = f"Valid keys: {', '.join(known)}." if known else "It takes no arguments."
-                raise child.error(f"Unknown key {show(written)} in {owner}. {suggest(written, known)}{valid}")
+                hint = hint_for_key(fold_key(written), known)
+                raise child.error(f"Unknown key {show(written)} in {owner}. {hint}{valid}")
             if key in fields:
                 raise child.error(f"Duplicate key: {show(fields[key].path[-1])} is the same. Remove one.")
             fields[key] = child
@@ -106,13 +99,6 @@ def fold_key(key: str) -> str:
 def find_key(written: str, keys: Collection[str]) -> str | None:
     """The one of `keys` that `written` spells."""
     return written if written in keys else next((key for key in keys if fold_key(key) == fold_key(written)), None)
-
-
-def suggest(written: str, known: Collection[str]) -> str:
-    """A sentence with the nearest valid spelling, and a space after it; empty if nothing is near."""
-    folded = fold_key(written)[:100]
-    close = [_SYNONYMS[folded]] if _SYNONYMS.get(folded) in known else difflib.get_close_matches(folded, known, n=1)
-    return f"Did you mean {close[0]!r}? " if close else ""
 
 
 def show(value: Any) -> str:

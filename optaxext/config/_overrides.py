@@ -5,9 +5,10 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from optaxext.config._data import MAX_DEPTH, TOO_DEEP, Budget, plain_value
+from optaxext.config._data import MAX_DEPTH, TOO_DEEP, Budget, is_mapping, plain_value
 from optaxext.config._groups import INHERITED
-from optaxext.config._nodes import ConfigError, KeyPath, Node, find_key, fold_key, show, suggest
+from optaxext.config._hints import spelling
+from optaxext.config._nodes import ConfigError, KeyPath, Node, find_key, fold_key, show
 from optaxext.config._yaml import parse_yaml
 
 Overrides = str | Iterable[str] | Mapping[str, Any]
@@ -36,8 +37,8 @@ def apply_overrides(config: dict[str, Any], overrides: Overrides | None, applied
 
 def _listed(overrides: Overrides | None) -> list[tuple[str, list[Any]]]:
     """Each override's text, with its value in a list if that is given apart."""
-    if isinstance(overrides, Mapping):
-        return [(str(key), [value]) for key, value in overrides.items()]
+    if is_mapping(overrides):
+        return [(str(key), [overrides[key]]) for key in overrides]
     listed = [overrides] if isinstance(overrides, str) else () if overrides is None else overrides
     texts = list(listed) if isinstance(listed, Iterable) else [listed]
     if not all(isinstance(text, str) for text in texts):
@@ -57,7 +58,7 @@ def _parse(text: str, given: list[Any]) -> tuple[list[str], Any]:
         return keys, given[0]
     written = rest[1:].strip()
     # The shell has taken the quotes from a glob, and YAML would see an alias.
-    return keys, written if written.startswith("*") else parse_yaml(written)[0]
+    return keys, written if written.startswith("*") else parse_yaml(written).data
 
 
 def _descend(config: dict[str, Any], keys: list[str]) -> tuple[Any, KeyPath]:
@@ -119,6 +120,6 @@ def _refuse_misspelled_groups(config: dict[str, Any], known: list[str], applied:
     for name, group in groups.entries().items():
         if name not in known and not paths & {groups.path, group.path} and group.get("select") is None:
             raise group.error(
-                f"Unknown group {show(name)}. {suggest(name, known)}The groups are {', '.join(known)}. "
+                f"Unknown group {show(name)}. {spelling(name, known)}The groups are {', '.join(known)}. "
                 f"To add one, give it a select, or start with groups.{name}={{}}."
             )

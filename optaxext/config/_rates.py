@@ -6,6 +6,7 @@ and two that are equally near must agree: a rate that is written is never droppe
 
 from typing import Any
 
+import jax
 import optax
 
 from optaxext import schedules
@@ -76,7 +77,7 @@ def _nearest(key: Node | None, argument: Node | None) -> Node | None:
         return key or argument
     if key.level != argument.level:
         return max(key, argument, key=lambda node: node.level)
-    if None not in (key.value, argument.value) and key.value != argument.value:
+    if key.value is not None and argument.value is not None and _differ(key, argument):
         raise _given_twice(key, argument)
     return key if argument.value is None else argument
 
@@ -85,7 +86,7 @@ def _scheduled(reader: Reader, schedule: Call, rate: Node | None, optimizer: Cal
     takers = _lacking(schedule)
     if not takers:
         peaks = [call.nodes[call.rate_name] for call in schedule.walk() if call.rate_name is not None]
-        if rate and rate.level >= schedule.node.level and all(peak.value != rate.value for peak in peaks):
+        if rate and rate.level >= schedule.node.level and all(_differ(peak, rate) for peak in peaks):
             raise _given_twice(rate, peaks[0] if peaks else schedule.node)
         return schedule.make()
     takes_any = all(map(takes_schedule, takers))
@@ -122,6 +123,13 @@ def _refuse_unused(optimizer: Call, settings: list[Node | None]) -> None:
                 f"Nothing in {show_path(optimizer.node.path)} takes a rate, so this would do nothing. "
                 "End the chain with scale_by_learning_rate, or remove this key."
             )
+
+
+def _differ(one: Node, other: Node) -> bool:
+    try:
+        return one.value is not other.value and bool(one.value != other.value)
+    except (jax.errors.TracerBoolConversionError, TypeError):  # a traced rate is known to equal only itself
+        return True
 
 
 def _given_twice(rate: Node, other: Node) -> ConfigError:

@@ -11,7 +11,8 @@ from typing import Any, Literal
 import optax
 
 import optaxext
-from optaxext.config._nodes import Node, show, suggest
+from optaxext.config._hints import hint_for_name
+from optaxext.config._nodes import Node, show
 
 Kind = Literal["transformation", "schedule", "rule"]
 Source = Literal["ours", "optax", "contrib", "registered"]
@@ -102,8 +103,7 @@ def look_up(node: Node, kinds: tuple[Kind, ...]) -> Entry:
     wanted = " or ".join(kinds).replace("transformation", "optimizer or transformation")
     if entry is None:
         names = [each.name for each in (_built_in() | _registered).values() if each.kind in (*kinds, None)]
-        nearest = suggest(node.value, [*names, "frozen"] if "transformation" in kinds else names)
-        nearest = nearest or suggest(node.value.rpartition(".")[2], names)
+        nearest = hint_for_name(node.value, [*names, "frozen"] if "transformation" in kinds else names)
         raise node.error(
             f"Unknown {wanted} {show(node.value)}. {nearest}"
             "A name is one of ours, one of Optax's, or one given to config.register; never an import path."

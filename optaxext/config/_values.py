@@ -14,15 +14,17 @@ import jax.numpy as jnp
 import optax
 
 from optaxext._tree.axes import Axes, AxesRules
-from optaxext._tree.checks import check_range
+from optaxext._tree.checks import check_positive, check_range, is_traced
 from optaxext._tree.masks import masked_paths, require_mask_fits
 from optaxext._tree.paths import Leaves
-from optaxext.config._nodes import Node, blaming, show, suggest
+from optaxext.config._hints import spelling
+from optaxext.config._nodes import Node, blaming, show
 from optaxext.config._registry import is_name
 
 # Optax checks next to nothing, so a slip in these would show only as a NaN.
 _FRACTIONS = re.compile(r"b[123]|momentum|decay|rho")
-_NOT_NEGATIVE = re.compile(r"eps.*|weight_decay.*|max_norm|max_delta|\w+_(steps|value)|value")
+_CLIP_LIMITS = re.compile(r"max_norm|max_delta|clipping(_threshold)?|l2_norm_clip")
+_NOT_NEGATIVE = re.compile(r"eps.*|weight_decay.*|\w+_(steps|value)|value")
 
 
 def accepted_types(parameter: inspect.Parameter) -> set[Any]:
@@ -74,6 +76,10 @@ def read_typed(node: Node, accepted: set[Any]) -> Any:
 
 def read_number(node: Node, *, whole: bool = False) -> int | float:
     value = node.value
+    if is_traced(value):
+        return value
+    if isinstance(value, list) and len(value) == 1 and type(value[0]) in (int, float):
+        raise node.mismatch("a number", f"Write {value[0]}, without the brackets.")
     if isinstance(value, bool) or not isinstance(value, int | float):
         remedy = "Write it like 1000, 0.001 or 1e-3, without quotes, commas or units." if isinstance(value, str) else ""
         raise node.mismatch("a whole number" if whole else "a number", remedy)
@@ -89,7 +95,7 @@ def read_dtype(node: Node, family: type) -> str:
     with contextlib.suppress(TypeError, ValueError, SyntaxError):
         if jnp.issubdtype(jnp.dtype(name), family):
             return name
-    raise node.mismatch("a floating-point dtype", suggest(name, known) or f"Write one of {', '.join(known)}.")
+    raise node.mismatch("a floating-point dtype", spelling(name, known) or f"Write one of {', '.join(known)}.")
 
 
 def read_axis_name(node: Node) -> tuple[str, ...]:
@@ -107,13 +113,14 @@ def read_boundaries(node: Node) -> dict[int, Any]:
     return scales
 
 
-def check_optax_range(name: str, node: Node) -> None:
-    if type(node.value) in (int, float):
-        with blaming(node, {}):
-            if _FRACTIONS.fullmatch(name):
-                check_range(name, node.value, 0, 1, ends="[)" if name.startswith("b") else "[]")
-            elif _NOT_NEGATIVE.fullmatch(name):
-                check_range(name, node.value, 0)
+def check_optax_range(owner: str, name: str, node: Node) -> None:
+    with blaming(node, {}):
+        if _CLIP_LIMITS.fullmatch(name) or (name == "threshold" and "clip" in owner):
+            check_positive(name, node.value, hint="A limit of 0 makes every update 0. To turn the clip off, remove it.")
+        elif _FRACTIONS.fullmatch(name):
+            check_range(name, node.value, 0, 1, ends="[)" if name.startswith("b") else "[]")
+        elif _NOT_NEGATIVE.fullmatch(name):
+            check_range(name, node.value, 0)
 
 
 def read_selector(node: Node, *, takes_axis: bool = False) -> Any:

@@ -9,7 +9,7 @@ from ruamel import yaml
 from ruamel.yaml.composer import Composer, MaxDepthExceededError
 
 from optaxext.config._data import MAX_DEPTH, TOO_DEEP, Budget, is_groups
-from optaxext.config._nodes import ConfigError, KeyPath, Lines, fold_key, show
+from optaxext.config._nodes import ConfigError, KeyPath, Parsed, fold_key, show
 
 _STANDARD = "tag:yaml.org,2002:"
 _TAGS = ("str", "int", "float", "bool", "null", "map", "seq", "merge", "timestamp", "value")
@@ -26,11 +26,10 @@ _REMEDIES = {
 }
 
 
-def parse_yaml(text: str) -> tuple[Any, Lines]:
-    """The data, and the line of each key."""
+def parse_yaml(text: str) -> Parsed:
     reader: Any = yaml.YAML(typ="safe", pure=True)
     reader.Composer, reader.max_depth = _CountingComposer, MAX_DEPTH + 1
-    text = _QUOTED_OR_TABS.sub(lambda found: found[1] or " ", text)
+    text = _QUOTED_OR_TABS.sub(lambda match: match[1] or " ", text)
     try:
         documents = [node for node in reader.compose_all(text) if not _is_blank(node)]
     except MaxDepthExceededError as error:
@@ -46,8 +45,8 @@ def parse_yaml(text: str) -> tuple[Any, Lines]:
         raise ConfigError(f"YAML allows no character {chr(error.character)!r}. Remove it.", line=line) from None
     if len(documents) > 1:
         raise ConfigError("A second document starts here. Keep one config in a file.", line=_line(documents[1]))
-    lines: Lines = {}
-    return _value(documents[0], (), lines, Budget()) if documents else None, lines
+    found = Parsed(None, {}, [])
+    return found._replace(data=_value(documents[0], (), found, Budget())) if documents else found
 
 
 def write_yaml(config: dict[str, Any]) -> str:
@@ -81,7 +80,7 @@ class _Representer(yaml.SafeRepresenter):
         return super().represent_data(data)
 
 
-def _value(node: Any, path: KeyPath, lines: Lines, budget: Budget) -> Any:
+def _value(node: Any, path: KeyPath, found: Parsed, budget: Budget) -> Any:
     budget.spend(path=path)
     if node.tag.removeprefix(_STANDARD) not in _TAGS:
         problem = f"The tag {show(node.tag)} is not allowed: a config holds plain data. Use config.register."
@@ -89,8 +88,9 @@ def _value(node: Any, path: KeyPath, lines: Lines, budget: Budget) -> Any:
     if isinstance(node, yaml.ScalarNode):
         return _scalar(node)
     if isinstance(node, yaml.SequenceNode):
-        return [_value(item, (*path, index), lines, budget) for index, item in enumerate(node.value)]
+        return [_value(item, (*path, index), found, budget) for index, item in enumerate(node.value)]
     mapping: dict[str, Any] = {}
+    _, lines, blanks = found
     for key, child in node.value:
         if not isinstance(key, yaml.ScalarNode):
             raise ConfigError(f"A key must be plain text. {_REMEDIES['alias']}", path, _line(key))
@@ -99,10 +99,12 @@ def _value(node: Any, path: KeyPath, lines: Lines, budget: Budget) -> Any:
         if (inner := (*path, name)) in lines:
             raise ConfigError(f"Duplicate key, first given on line {lines[inner]}. Remove one.", inner, _line(key))
         lines[inner] = _line(key)
-        if _is_blank(child) and fold_key(name) in _NEVER_BLANK and not is_groups(path):
-            wanted = "a name or frozen" if fold_key(name) == "optimizer" else "true or false"
-            raise ConfigError(f"The value is missing. Write {wanted}, or remove the key.", inner, _line(key))
-        value = _value(child, inner, lines, budget)
+        if _is_blank(child) and not is_groups(path):
+            if fold_key(name) in _NEVER_BLANK:
+                wanted = "a name or frozen" if fold_key(name) == "optimizer" else "true or false"
+                raise ConfigError(f"The value is missing. Write {wanted}, or remove the key.", inner, _line(key))
+            blanks.append(inner)
+        value = _value(child, inner, found, budget)
         if key.tag != _STANDARD + "merge":
             mapping[name] = value
             continue

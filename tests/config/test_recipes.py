@@ -1,0 +1,171 @@
+"""Configs from other tools and libraries work, or say what to write."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import ml_collections
+import numpy as np
+import optax
+import pytest
+from omegaconf import OmegaConf
+from optax.contrib import MuonDimensionNumbers
+
+import optaxext as ox
+from tests.helpers import assert_close, random_tree
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, overrides=()):
+        (tmp_path / "run.yaml").write_text(f"# A comment.\n{text}\n")
+        return ox.config.load(tmp_path / "run.yaml", overrides)
+
+    return load
+
+
+def first_update(tx, params):
+    return jax.jit(lambda: tx.update(params, tx.init(params), params)[0])()
+
+
+@pytest.mark.parametrize(
+    ("text", "place"),
+    [
+        *((f"{key}:@", f"line 2: {key}") for key in ("accumulate", "clip_norm", "schedule", "learning_rate", "groups")),
+        ("groups:\n  a:\n    select:@\n\n    optimizer: frozen", "line 4: groups.a.select"),
+        ("optimizer: {name: adafactor, clipping_threshold:@}", "line 2: optimizer.clipping_threshold"),
+    ],
+)
+def test_a_blank_value_warns_with_its_line_and_a_written_null_does_not(load, text, place):
+    with pytest.warns(UserWarning, match=rf"run\.yaml, {place}: Nothing follows the colon") as warned:
+        blank = load(text.replace("@", ""))
+    assert [warning.filename for warning in warned] == [__file__]
+    assert blank == load(text.replace("@", " null"))
+
+
+def test_a_blank_that_an_override_fills_is_no_mistake(load):
+    assert load("learning_rate:", ["learning_rate=1"]) == {"learning_rate": 1}
+
+
+# The first match wins, so sorting the groups would change the result.
+CONTAINED = {
+    "optimizer": [{"name": "clip", "max_delta": 0.5}, "sgd"],
+    "learning_rate": 1.0,
+    "groups": {"z": {"select": ["a"], "learning_rate": 4.0}, "b": {"select": "*"}},
+}
+
+
+@pytest.mark.parametrize("container", [OmegaConf.create, ml_collections.ConfigDict])
+def test_other_libraries_containers_build_and_dump_as_a_dict_does(tmp_path, container):
+    assert_close(first_update(ox.config.build(container(CONTAINED)), {"a": 1.0, "b": 1.0}), {"a": -2.0, "b": -0.5})
+    ox.config.dump(container(CONTAINED), tmp_path / "run.yaml")
+    assert ox.config.load(tmp_path / "run.yaml", container({"fuse": False})) == CONTAINED | {"fuse": False}
+
+
+def test_an_interpolation_is_resolved_and_a_missing_value_is_named():
+    hydra = OmegaConf.create({"rate": 3.0, "tx": {"optimizer": "sgd", "learning_rate": "${rate}"}})
+    assert first_update(ox.config.build(hydra.tx), jnp.ones(())) == -3
+    with pytest.raises(ValueError, match=r"^optimizer\.b1: The value cannot be read"):
+        ox.config.build(OmegaConf.create({"optimizer": {"name": "adam", "b1": "???"}}))
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        lambda rate: {"optimizer": "sgd", "learning_rate": rate},
+        lambda rate: {"optimizer": {"name": "sgd", "learning_rate": rate, "momentum": rate / 9}, "learning_rate": rate},
+        lambda rate: {"optimizer": "sgd", "learning_rate": 2 * rate, "schedule": {"name": "warmup", "steps": 2}},
+        lambda rate: {"optimizer": "sgd", "schedule": {"name": "inverse_sqrt", "peak": rate, "warmup_steps": 1}},
+        lambda rate: {"groups": {"a": {"learning_rate": rate}}, "clip_norm": rate},
+    ],
+)
+def test_a_rate_can_be_swept_with_vmap(config):
+    updates = jax.vmap(lambda rate: first_update(ox.config.build(config(rate)), jnp.ones(2)))(jnp.array([0.5, 2.0]))
+    np.testing.assert_allclose(updates, [[-0.5, -0.5], [-2, -2]], rtol=1e-5)
+
+
+def test_a_traced_rate_is_neither_given_twice_nor_dumped(tmp_path):
+    twice = jax.jit(lambda rate: ox.config.build({"learning_rate": rate, "optimizer": {"name": "torch", "lr": 1.0}}))
+    with pytest.raises(ValueError, match="Remove one"):
+        twice(1.0)
+    with pytest.raises(ValueError, match="holds a traced value"):
+        jax.jit(lambda rate: ox.config.dump({"learning_rate": rate}, tmp_path / "run.json"))(1.0)
+
+
+@pytest.mark.parametrize(
+    ("text", "hint"),
+    [
+        ("optimizer: adamw_torch", "Did you mean 'adamw'?"),
+        ("optimizer: paged_lion_8bit", "Did you mean 'lion'?"),
+        ("optimizer: torch.optim.SGD", "Did you mean 'sgd'?"),
+        ("optimizer: {_target_: torch.optim.SGD}", "Did you mean 'name'?"),
+        ("optimizer: {name: adamw, betas: [0.9, 0.95]}", "Did you mean 'b1' and 'b2'?"),
+        ("optimizer: {name: adam, adam_betas: '(0.9, 0.98)'}", "Did you mean 'b1' and 'b2'?"),
+        ("adam_betas: [0.9, 0.98]", "optimizer.b1"),
+        ("weight_decay: 0.1", "optimizer.weight_decay"),
+        ("optimizer: {name: adafactor, beta1: 0.9}", "Did you mean 'momentum'?"),
+        ("optimizer: {name: adafactor, eps2: 1e-3}", "'min_parameter_scale'? The optimizer presets.bit_transformer"),
+        ("optimizer: {name: adafactor, relative_step: false}", "presets.transformers takes relative_step"),
+        ("optimizer: {name: bit_transformer, relative_step: false}", "Did you mean 'relative_step_size'?"),
+        ("warmup_ratio: 0.1", "schedule.warmup_fraction"),
+        ("schedule: {name: one_cycle, total_steps: 9, warmup_ratio: 0.1}", "Did you mean 'warmup_fraction'?"),
+        ("update_freq: [4]", "Did you mean 'accumulate'?"),
+        ("learning_rate: [3e-4]", "Write 0.0003, without the brackets"),
+    ],
+)
+def test_a_pasted_recipe_is_told_our_name_or_the_preset(load, text, hint):
+    with pytest.raises(ValueError, match="line 2") as raised:
+        load(text)
+    assert hint in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        ("clip_by_global_norm", "max_norm"),
+        ("clip", "max_delta"),
+        ("clip_by_block_rms", "threshold"),
+        ("adaptive_grad_clip", "clipping"),
+        ("optax.adafactor", "clipping_threshold"),
+    ],
+)
+def test_a_clip_at_zero_is_an_error(name, key):
+    with pytest.raises(ValueError, match=rf"^optimizer\.0\.{key}: .*To turn the clip off, remove it"):
+        ox.config.build({"optimizer": [{"name": name, key: 0}, "sgd"], "learning_rate": 1})
+
+
+MUON = {"embed": (5, 4), "head": (4, 5), "layers": {"mlp": (2, 4, 6), "query": (2, 4, 2, 3), "scale": (2, 4)}}
+RULES = {"embed": {"factored": False}, "layers/query": {"rows": [2, 3], "cols": 1}, "layers/*": {"stack": 0}}
+
+
+@pytest.mark.lenient
+@pytest.mark.parametrize(
+    ("arguments", "boxed"),
+    [
+        ({"axes": RULES}, True),
+        ({"muon_weight_dimension_numbers": RULES | {"layers/query": {"reduction_axis": [2, 3], "output_axis": 1}}}, 0),
+    ],
+)
+def test_muon_takes_axes(arguments, boxed):
+    params = random_tree(MUON)
+    layers = {"mlp": MuonDimensionNumbers(1, 2), "query": MuonDimensionNumbers((2, 3), 1), "scale": None}
+    numbers = {"embed": None, "head": MuonDimensionNumbers(), "layers": layers}
+    expected = first_update(optax.contrib.muon(0.1, muon_weight_dimension_numbers=numbers), params)
+    params = jax.tree.map(lambda leaf: nn.Partitioned(leaf, (None,) * leaf.ndim) if boxed else leaf, params)
+    tx = ox.config.build({"optimizer": {"name": "muon", **arguments}, "learning_rate": 0.1})
+    assert_close(nn.unbox(first_update(tx, params)), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("axes", "message"), [({"layers/*": {"stack": 0}}, "layers/query.* rows"), ({"lyers/*": {}}, "selects nothing")]
+)
+def test_muon_refuses_axes_that_do_not_fit(axes, message):
+    with pytest.raises(ValueError, match=message):
+        ox.config.build({"optimizer": {"name": "muon", "axes": axes}, "learning_rate": 0.1}).init(random_tree(MUON))
+
+
+@pytest.mark.lenient
+def test_muons_axes_may_name_the_leaves_of_another_group():
+    config = {"optimizer": {"name": "muon", "axes": RULES}, "learning_rate": 0.1}
+    grouped = ox.config.build(config | {"groups": {"a": {"select": "embed", "optimizer": "frozen"}, "rest": {}}})
+    ours, alone = (first_update(tx, random_tree(MUON)) for tx in (grouped, ox.config.build(config)))
+    assert_close(ours["layers"], alone["layers"])
