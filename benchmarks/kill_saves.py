@@ -4,16 +4,18 @@ This process imports the libraries and does no more, so that each child is forke
 """
 
 import argparse
+import importlib
+import json
 import multiprocessing
 import random
-import tempfile
 import time
 from multiprocessing.connection import Connection
-from pathlib import Path
 
 import numpy as np
 
+from benchmarks import emulators
 from optaxext.checkpoint import Checkpointer
+from optaxext.checkpoint._folder import checked_folder
 
 KEPT = 3
 
@@ -23,8 +25,18 @@ def tree_at(step: int) -> dict[str, object]:
     return {name: np.random.default_rng(seed).random(2**15) for name, seed in seeds.items()} | {"step": step}
 
 
-def check_then_save(folder: Path, incremental: bool, finished: list[int], pipe: Connection) -> None:
-    """Opens what the last child left, and then saves for ever. It reports the steps each time they change."""
+def leftovers(directory: str) -> set[str]:
+    """The files that no manifest lists."""
+    root = checked_folder(directory).place
+    files = set(root.files())
+    for manifest in [file for file in files if file.name == "optaxext.json"]:
+        stores = json.loads(manifest.read())["files"]
+        files -= {manifest, *(manifest / ".." / store / file for store, own in stores.items() for file in own)}
+    return set(map(str, files))
+
+
+def check_then_save(folder: str, incremental: bool, finished: list[int], pipe: Connection | None) -> None:
+    """Opens what the last child left, and then saves for ever, reporting the steps. With no `pipe`, it saves once."""
     checkpointer = Checkpointer(folder, save_interval=1, max_checkpoints=KEPT, incremental=incremental)
     steps = checkpointer.steps()
     assert max(steps, default=-1) >= max(finished, default=-1), f"{finished} were finished, and {steps} are left"
@@ -32,6 +44,12 @@ def check_then_save(folder: Path, incremental: bool, finished: list[int], pipe: 
     for step in steps:
         np.testing.assert_equal(checkpointer.restore(tree_at(10**5), step=step), tree_at(step))
     step = max(steps, default=-1)
+    if pipe is None:
+        with checkpointer:
+            checkpointer.save(step + 1, tree_at(step + 1))
+        assert not leftovers(folder), f"{leftovers(folder)} were not collected"
+        return
+    pipe.send(bool(leftovers(folder)))
     while True:
         pipe.send(checkpointer.steps())
         step += 1
@@ -40,15 +58,15 @@ def check_then_save(folder: Path, incremental: bool, finished: list[int], pipe: 
             checkpointer.save(step, tree_at(step), force=True)
 
 
-def kill_once(folder: Path, incremental: bool, finished: list[int], rng: random.Random) -> list[int]:
-    """The steps that the child had reported when it was killed."""
+def kill_once(folder: str, incremental: bool, finished: list[int], rng: random.Random) -> tuple[list[int], bool]:
+    """The steps that the child had reported when it was killed, and whether it had found leftovers at its start."""
     ours, theirs = multiprocessing.Pipe(duplex=False)
     arguments = (folder, incremental, finished, theirs)
     child = multiprocessing.get_context("fork").Process(target=check_then_save, args=arguments)
     child.start()
     theirs.close()
     try:
-        ours.recv()
+        found_leftovers, _ = ours.recv(), ours.recv()
         began = time.perf_counter()
         finished = ours.recv()
         # Scaled by one save, so that on any machine the kill falls in any part of the next ones.
@@ -63,23 +81,31 @@ def kill_once(folder: Path, incremental: bool, finished: list[int], rng: random.
         while True:
             finished = ours.recv()
     except EOFError:
-        return finished
+        return finished, found_leftovers
+
+
+def kill_often(folder: str, kills: int) -> int:
+    """How many of the kills before the last left a step half written or half deleted."""
+    rng, finished, interrupted = random.Random(0), [], 0
+    for index in range(kills):
+        finished, found_leftovers = kill_once(folder, index % 4 >= 2, finished, rng)
+        interrupted += found_leftovers
+    check_then_save(folder, False, finished, None)
+    return interrupted
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=50)
-    kills, rng = parser.parse_args().kills, random.Random(0)
-    finished: list[int] = []
-    interrupted = 0
-    with tempfile.TemporaryDirectory() as name:
-        # One child more, to open what the last kill left.
-        for index in range(kills + 1):
-            finished = kill_once(Path(name), index % 4 >= 2, finished, rng)
-            unfinished = [step for step in Path(name).glob("step_*") if not (step / "optaxext.json").exists()]
-            interrupted += bool(unfinished) and index < kills
+    parser.add_argument("--emulator", choices=emulators.SCHEMES, help="save to an emulated bucket on loopback")
+    arguments = parser.parse_args()
+    with emulators.directory(arguments.emulator) as folder:
+        if arguments.emulator:
+            importlib.import_module({"gs": "gcsfs", "s3": "s3fs"}[arguments.emulator])
+        interrupted = kill_often(folder, arguments.kills)
     print(
-        f"{kills} kills, {interrupted} of which left a step half written or half deleted. Every finished step opened."
+        f"{arguments.kills} kills, at least {interrupted} of which left remains. Every finished step opened, and the "
+        "remains were collected."
     )
 
 

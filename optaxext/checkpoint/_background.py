@@ -14,13 +14,13 @@ _SAVES: "weakref.WeakSet[Background]" = weakref.WeakSet()
 class Background:
     """The rest of a save, on a thread of its own."""
 
-    def __init__(self, step: int, work: Callable[[], None]) -> None:
+    def __init__(self, step: int, work: Callable[[], None], cleanup: contextlib.ExitStack) -> None:
         self.step = step
         # Ctrl-C during `Thread.join` can make a running thread look finished.
         self.done = threading.Event()
         self._error: BaseException | None = None
         _SAVES.add(self)
-        threading.Thread(target=self._run, args=(work,), name=f"optaxext-save-{step}").start()
+        threading.Thread(target=self._run, args=(work, cleanup), name=f"optaxext-save-{step}").start()
 
     def is_alive(self) -> bool:
         return not self.done.is_set()
@@ -29,18 +29,38 @@ class Background:
         error, self._error = self._error, None
         return error
 
-    def _run(self, work: Callable[[], None]) -> None:
+    def _run(self, work: Callable[[], None], cleanup: contextlib.ExitStack) -> None:
         try:
-            work()
+            with cleanup:
+                work()
         except BaseException as error:
             self._error = error
         finally:
             self.done.set()
 
 
+class Pulse:
+    """Calls `beat` at intervals, until it is stopped."""
+
+    def __init__(self, beat: Callable[[], None], seconds: float, *, at_once: bool = True) -> None:
+        def run() -> None:
+            while not self._stopped.wait(seconds):
+                beat()
+
+        if at_once:
+            beat()
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=run, name="optaxext-pulse", daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._thread.join()
+
+
 @contextlib.contextmanager
 def interrupt_deferred() -> Iterator[None]:
-    """Holds back one Ctrl-C until the block ends: an Orbax save that is cut off while starting strands its threads."""
+    """Holds back one Ctrl-C until the block ends: a save that is cut off while starting is lost."""
     usual = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(usual):
         yield
@@ -67,6 +87,6 @@ def _finish_at_exit() -> None:
             warnings.warn(f"Step {save.step} was not saved: {error}", stacklevel=1)
 
 
-# `atexit` is too late for a script that forgets to close: by then Python has shut the thread pools that Orbax needs.
+# `atexit` is too late for a script that forgets to close: by then Python has shut the thread pools that clients use.
 with contextlib.suppress(AttributeError, RuntimeError):
     threading._register_atexit(_finish_at_exit)  # type: ignore[attr-defined]

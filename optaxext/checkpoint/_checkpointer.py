@@ -1,18 +1,20 @@
 """The public face of checkpoints: argument checks, which steps are saved, and the background thread."""
 
+import contextlib
+import dataclasses
 import os
 import warnings
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Literal, Self
 
 from optaxext._tree.checks import check_choice, check_count, check_flag, is_traced
 from optaxext.checkpoint._background import Background, interrupt_deferred
-from optaxext.checkpoint._folder import Folder
-from optaxext.checkpoint._hosts import is_primary
+from optaxext.checkpoint._folder import checked_folder
+from optaxext.checkpoint._hosts import HostError, Team, whose
 from optaxext.checkpoint._renaming import checked_rename
 from optaxext.checkpoint._restoring import restore
-from optaxext.checkpoint._saving import Policy, savable_leaves, start_save
+from optaxext.checkpoint._retention import sweep
+from optaxext.checkpoint._saving import Policy, Save, savable_leaves
 
 _MAX_STEP = 2**63 - 1
 
@@ -34,9 +36,9 @@ class Checkpointer:
     ```
 
     Args:
-        directory: A folder on a local or mounted file system. The first save makes it.
+        directory: A folder on a local or mounted file system, which the first save makes, or a `gs://` or `s3://` URL.
         save_interval: `save` ignores a step that is not a multiple of this.
-        max_checkpoints: How many of the highest steps to keep. None keeps all.
+        max_checkpoints: How many of the highest steps to keep, pinned ones aside. None keeps all.
         compress: Whether to compress arrays, with Zstandard.
         incremental: Whether to store an array only once while it stays the same, as a frozen one does.
     """
@@ -55,12 +57,11 @@ class Checkpointer:
             check_count("max_checkpoints", max_checkpoints, 1, hint="Pass None to keep every step.")
         check_flag("compress", compress)
         check_flag("incremental", incremental)
-        self._folder = Folder(_checked_directory(directory))
+        self._folder = checked_folder(directory)
         self._interval = int(save_interval)
         self._policy = Policy(max_checkpoints and int(max_checkpoints), bool(compress), bool(incremental))
         self._pending: Background | None = None
         self._current_step: int | None = None  # the one last saved or restored
-        self._resumed: int | None = None
         self._has_swept = False
 
     def save(self, step: int, tree: Any, force: bool = False) -> bool:
@@ -74,33 +75,39 @@ class Checkpointer:
             self.wait()
         if not force and step % self._interval:
             return False
-        steps = self.steps()
-        if step in steps and not force:
-            if step != self._current_step:
-                _warn(f"Step {step} is already in {self._folder.path}, and is kept. Pass force=True to replace it.")
-            return False
-        leaves = savable_leaves(tree)
-        is_full = len({*steps, step}) > (self._policy.max_checkpoints or _MAX_STEP)
-        if steps and steps[-1] > step and (is_full or self._resumed not in (None, steps[-1])):
-            _warn(
-                f"{self._folder.path} holds later steps, up to {steps[-1]}, and restore() takes the highest. They "
-                "are kept. Delete or rename their folders, or give this run a folder of its own."
-            )
-        try:
-            if not self._has_swept and is_primary():
-                self._folder.sweep()  # a killed save may have left the disk full
-                self._has_swept = True
-            with interrupt_deferred():
-                finish = start_save(self._folder, step, leaves, self._policy, self._resumed)
-                self._pending, self._current_step = Background(step, finish), step
-        except (OSError, ValueError) as error:
-            raise self._failure(step, error) from error
+        with contextlib.ExitStack() as cleanup:
+            team = cleanup.enter_context(Team(f"save step {step}"))
+            self.wait()
+            leaves = savable_leaves(tree)
+            try:
+                if not self._may_save(step, team.follow(self._steps_before_saving), force):
+                    return False
+                save = Save(team, self._folder, step, dataclasses.replace(self._policy, replace=force))
+                with interrupt_deferred():
+                    finish = save.start(leaves, cleanup)
+                    self._pending, self._current_step = Background(step, finish, cleanup.pop_all()), step
+            except (OSError, ValueError) as error:
+                team.report(error)
+                raise self._failure(step, error) from error
         return True
 
     def steps(self) -> list[int]:
         """The finished steps, oldest first. It waits for this Checkpointer's own save."""
         self.wait()
-        return self._folder.steps()
+        steps = self._folder.steps()
+        if not steps and (hint := self._folder.why_empty()):
+            _warn(hint)
+        return steps
+
+    def pin(self, step: int) -> None:
+        """Keeps a saved step, beyond `max_checkpoints` and for every later job, until `unpin`."""
+        self.wait()
+        self._folder.pin_file(self._existing(_checked_step(step))).write(b"")
+        self._folder.place.flush()
+
+    def unpin(self, step: int) -> None:
+        """Lets a later save delete the step, once it is old."""
+        self._folder.pin_file(_checked_step(step)).delete_file()
 
     def restore(
         self,
@@ -123,17 +130,18 @@ class Checkpointer:
         """
         check_choice("missing", missing, ("error", "init"))
         prefixes = checked_rename(rename)
-        self.wait()
-        with self._folder.in_use():
-            step = self._existing(None if step is None else _checked_step(step))
-            tree, notes = restore(self._folder, step, like, missing, prefixes)
-        self._current_step = self._resumed = step
+        asked = None if step is None else _checked_step(step)
+        with Team("restore the highest step" if asked is None else f"restore step {asked}") as team:
+            self.wait()
+            step = int(team.decide(self._existing(asked), min))  # another job may be saving
+            tree, notes = restore(team, self._folder, step, like, missing, prefixes)
+        self._current_step, self._policy = step, dataclasses.replace(self._policy, resumed=step)
         if notes:
             _warn(" ".join(notes))
         return tree
 
     def wait(self) -> None:
-        """Returns once the save under way is on the disk. Raises an `OSError` if it failed."""
+        """Returns once the save under way is stored. Raises an `OSError` if it failed."""
         if (pending := self._pending) is not None:
             pending.done.wait()
             self._pending = None
@@ -150,38 +158,43 @@ class Checkpointer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _steps_before_saving(self) -> list[int]:
+        if not self._has_swept:
+            sweep(self._folder)  # a killed save may have left the disk full
+            self._has_swept = True
+        return self._folder.steps()
+
+    def _may_save(self, step: int, steps: list[int], force: bool) -> bool:
+        if step in steps and not force:
+            if step != self._current_step:
+                _warn(f"Step {step} is already in {self._folder}, and is kept. Pass force=True to replace it.", depth=1)
+            return False
+        is_full = len({*steps, step}) > (self._policy.max_checkpoints or _MAX_STEP)
+        if steps and steps[-1] > step and (is_full or self._policy.resumed not in (None, steps[-1])):
+            _warn(
+                f"{self._folder} holds later steps, up to {steps[-1]}, and restore() takes the highest. They are kept. "
+                "Delete or rename their folders, or give this run a folder of its own.",
+                depth=1,
+            )
+        return True
+
     def _existing(self, step: int | None) -> int:
         steps = self._folder.steps()
         if not steps:
-            raise _NoSuchStepError(f"{self._folder.path} holds no checkpoint. Restore only if steps() is not empty.")
+            hint = self._folder.why_empty()
+            raise _NoSuchStepError(hint or f"{self._folder} holds no checkpoint. Restore only if steps() is not empty.")
         if step is not None and step not in steps:
-            raise _NoSuchStepError(f"step must be one of {steps}, the steps in {self._folder.path}, got {step}.")
+            raise _NoSuchStepError(f"step must be one of {steps}, the steps in {self._folder}, got {step}.")
         return steps[-1] if step is None else step
 
     def _failure(self, step: int, error: BaseException) -> OSError:
-        message = f"Step {step} was not saved in {self._folder.path}, and earlier steps are unharmed: {error}"
+        cause = f"{'' if isinstance(error, HostError) else whose()}{error}"
+        message = f"Step {step} was not saved in {self._folder}, and earlier steps are unharmed: {cause}"
         return OSError(error.errno, message) if isinstance(error, OSError) and error.errno else OSError(message)
 
 
 class _NoSuchStepError(FileNotFoundError, ValueError):
     """A missing file, and a bad argument: callers catch either."""
-
-
-class _NotAFolderError(NotADirectoryError, ValueError):
-    """Likewise."""
-
-
-def _checked_directory(directory: Any) -> Path:
-    text = os.fspath(directory) if isinstance(directory, str | os.PathLike) else None
-    if not (isinstance(text, str) and text) or "://" in text:
-        raise ValueError(f"directory must be a path on a file system, got {directory!r}. Mount a bucket to use it.")
-    path = Path(text).expanduser().resolve()
-    if "\\" in path.as_posix():
-        raise ValueError(f"directory cannot be {path}, since Orbax reads a backslash as a slash. Pass another name.")
-    existing = next(folder for folder in (path, *path.parents) if folder.exists())
-    if not existing.is_dir():
-        raise _NotAFolderError(f"directory cannot be {path}, since {existing} is a file. Pass a folder.")
-    return path
 
 
 def _checked_step(step: Any) -> int:
@@ -191,5 +204,5 @@ def _checked_step(step: Any) -> int:
     return int(step)
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=3)
+def _warn(message: str, depth: int = 0) -> None:
+    warnings.warn(message, stacklevel=3 + depth)

@@ -1,130 +1,109 @@
-"""Where steps and stores lie in a checkpoint folder, how a step is committed, and what may be deleted."""
+"""Where steps and stores lie in a checkpoint folder, and how a step comes and goes."""
 
-import contextlib
 import dataclasses
 import os
+import posixpath
 import re
-import shutil
-import sys
-from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from optaxext.checkpoint import _manifest
-from optaxext.checkpoint._integrity import flush
-from optaxext.checkpoint._manifest import ARRAY_NAME, SHARED, STORE_NAME, Manifest
+from optaxext.checkpoint import _buckets, _manifest
+from optaxext.checkpoint._manifest import SHARED, Manifest
+from optaxext.checkpoint._places import Place, in_parallel
 
-if sys.platform != "win32":
-    import fcntl
+MANIFEST = "optaxext.json"
+STEP_NAME = re.compile(r"step_(0|[1-9][0-9]*)")
 
-_MANIFEST = "optaxext.json"
-_DRAFT = "optaxext.json.tmp"
-_STEP_NAME = re.compile(r"step_(0|[1-9][0-9]*)")
-_STORE_OR_DRAFT = re.compile(rf"{STORE_NAME.pattern}(\.orbax-checkpoint-tmp.*)?")
+_ORBAX_FILES = {"_CHECKPOINT_METADATA", "_METADATA"}
+_SEARCHED_FOLDERS = 20
 
 
 @dataclasses.dataclass(frozen=True)
 class Folder:
-    path: Path
+    place: Place
+
+    def __str__(self) -> str:
+        return str(self.place)
 
     def steps(self) -> list[int]:
         """The finished steps, in order."""
-        return sorted(step for step in self._step_folders() if self.manifest_path(step).is_file())
+        begun = sorted(int(match[1]) for name in self.place.children() if (match := STEP_NAME.fullmatch(name)))
+        return [step for step, is_there in zip(begun, in_parallel(self.has, begun), strict=True) if is_there]
 
-    def step_path(self, step: int) -> Path:
-        return self.path / f"step_{step}"
+    def has(self, step: int) -> bool:
+        return MANIFEST in self.step(step).children()
 
-    def manifest_path(self, step: int) -> Path:
-        return self.step_path(step) / _MANIFEST
-
-    def store_path(self, step: int, store: str) -> Path:
-        return Path(os.path.normpath(self.step_path(step).resolve() / store))
+    def step(self, step: int) -> Place:
+        return self.place / f"step_{step}"
 
     def manifest(self, step: int) -> Manifest:
-        return _manifest.load(self.manifest_path(step))
+        return _manifest.load(self.step(step) / MANIFEST)
 
-    def commit(self, step: int, manifest: Manifest) -> None:
-        """One rename makes the step appear, or replaces it."""
-        draft = self.step_path(step) / _DRAFT
-        draft.write_bytes(_manifest.dump(manifest))
-        flush(draft)
-        draft.replace(self.manifest_path(step))
-        flush(self.step_path(step))
-        flush(self.path)
+    def commit(self, step: int, manifest: Manifest, token: str) -> None:
+        """One write makes the step appear, or replaces it."""
+        (self.step(step) / MANIFEST).publish(_manifest.dump(manifest), draft=f"{MANIFEST}.{token}.tmp")
 
     def forget(self, step: int) -> None:
-        """Makes the step disappear at once. `sweep` frees its space."""
-        (self.step_path(step) if self.is_link(step) else self.manifest_path(step)).unlink(missing_ok=True)
+        """Makes the step disappear at once. A sweep frees its space."""
+        (self.step(step) if is_link(self.step(step)) else self.step(step) / MANIFEST).delete_file()
 
-    def is_link(self, step: int) -> bool:
-        return self.step_path(step).is_symlink()
+    def pin_file(self, step: int) -> Place:
+        """It lies beside the step, which may be a link into another run."""
+        return self.place / f"step_{step}.pinned"
+
+    def pinned(self, steps: list[int]) -> set[int]:
+        """Those of `steps` that have a pin, or to which a link in this folder leads."""
+        children = self.place.children()
+        targets = {(self.place / name).resolved() for name, child in children.items() if child.is_link}
+        return {step for step in steps if self.pin_file(step).name in children or self.step(step) in targets}
 
     def can_share(self) -> bool:
         """A linked `shared/` is another run's, whose retention knows nothing of this one's steps."""
-        return not (self.path / SHARED).is_symlink()
+        return not is_link(self.place / SHARED)
 
-    def in_use(self) -> contextlib.AbstractContextManager[bool]:
-        """Keeps every other Checkpointer from sweeping what this one is reading or has yet to commit."""
-        return self._lock(exclusive=False)
-
-    def sweep(self) -> None:
-        """Deletes what no finished step needs: the data of forgotten steps, and the remains of failed saves."""
-        with self._lock(exclusive=True) as is_alone:
-            if not is_alone:
-                return
-            needed: dict[str | None, set[str | None]] = {}
-            unreadable = []
-            for path in {*self.path.rglob(_MANIFEST), *self.path.glob(f"*/{_MANIFEST}")}:
-                try:
-                    for entry in _manifest.load(path).entries:
-                        needed.setdefault(entry.store and Path(entry.store).name, set()).add(entry.name)
-                except (OSError, ValueError):
-                    unreadable.append(path.parent)
-            # What a damaged manifest refers to is unknown, and someone may yet repair it.
-            for folder in [*map(self.step_path, self._step_folders()), *([] if unreadable else [self.path / SHARED])]:
-                if folder not in unreadable and not folder.is_symlink():
-                    _sweep_folder(folder, needed)
-
-    def _step_folders(self) -> list[int]:
-        return [int(match[1]) for child in _listing(self.path) if (match := _STEP_NAME.fullmatch(child.name))]
-
-    @contextlib.contextmanager
-    def _lock(self, *, exclusive: bool) -> Iterator[bool]:
-        """Yields False if another holds it. On a file system without locks, everyone gets it."""
-        with contextlib.ExitStack() as held:
-            is_ours = True
-            if sys.platform != "win32":
-                try:
-                    descriptor = os.open(self.path, os.O_RDONLY)
-                    held.callback(os.close, descriptor)
-                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if exclusive else fcntl.LOCK_SH)
-                    # Closing is not enough if a data loader has forked in the meantime.
-                    held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
-                except OSError as error:
-                    is_ours = not isinstance(error, BlockingIOError)
-            yield is_ours
+    def why_empty(self) -> str | None:
+        """For a folder with no step that seems to hold a checkpoint all the same, what to do about it."""
+        children = self.place.children()
+        if MANIFEST in children:
+            rename = "" if STEP_NAME.fullmatch(self.place.name) else ", after renaming this one to step_ and a number"
+            return f"{self} is one step's own folder. Pass its parent, {self.place / '..'}{rename}."
+        folders = [self.place / name for name, child in sorted(children.items()) if child.is_folder]
+        for folder in [self.place, *folders[:_SEARCHED_FOLDERS]]:
+            try:
+                names = {*folder.children(), *(folder / "default").children()}
+            except PermissionError:
+                continue
+            if names & _ORBAX_FILES:
+                return (
+                    f"{folder} is a checkpoint of plain Orbax, which a Checkpointer does not open. Restore it with "
+                    "Orbax, and pass its optimizer state to optaxext.interop.from_optax."
+                )
+        return None
 
 
-def new_store(token: str, *, shared: bool) -> str:
-    """A store's path from its step's folder."""
-    return f"../{SHARED}/arrays-{token}" if shared else f"arrays-{token}"
+def is_link(place: Place) -> bool:
+    return place.resolved() != place
 
 
-def _sweep_folder(folder: Path, needed: dict[str | None, set[str | None]]) -> None:
-    """Only names that a Checkpointer gives are touched. What cannot be deleted now is tried again after each save."""
-    for child in _listing(folder):
-        if child.name in needed:
-            for array in [] if child.is_symlink() else _listing(child):
-                if ARRAY_NAME.fullmatch(array.name) and array.name not in needed[child.name]:
-                    shutil.rmtree(array, ignore_errors=True)
-        elif _STORE_OR_DRAFT.fullmatch(child.name):
-            shutil.rmtree(child, ignore_errors=True)
-    with contextlib.suppress(OSError):
-        (folder / _DRAFT).unlink(missing_ok=True)
-        folder.rmdir()
+class _NotAFolderError(NotADirectoryError, ValueError):
+    """A bad path, and a bad argument: callers catch either."""
 
 
-def _listing(folder: Path) -> list[Path]:
-    try:
-        return list(folder.iterdir())
-    except (FileNotFoundError, NotADirectoryError):
-        return []
+def checked_folder(directory: Any) -> Folder:
+    text = os.fspath(directory) if isinstance(directory, str | os.PathLike) else None
+    if not (isinstance(text, str) and text):
+        raise ValueError(f"directory must be a path, or a gs:// or s3:// URL, got {directory!r}.")
+    if "://" in text:
+        scheme, _, rest = text.partition("://")
+        if scheme not in _buckets.SCHEMES or not re.fullmatch(r"\w[\w.-]*(/.*)?", rest) or ".." in rest.split("/"):
+            raise ValueError(f"directory cannot be {text}. Pass gs://bucket/run or s3://bucket/run, or mount it.")
+        return Folder(_buckets.in_bucket(scheme, posixpath.normpath(rest)))
+    if re.match(rf"({'|'.join(_buckets.SCHEMES)}):/", text):
+        raise ValueError(f"directory is {text}, as pathlib makes of a URL. Pass the URL as a string or an epath.Path.")
+    path = Path(text).expanduser().resolve()
+    if "\\" in path.as_posix():
+        raise ValueError(f"directory cannot be {path}, since Orbax reads a backslash as a slash. Pass another name.")
+    existing = next(folder for folder in (path, *path.parents) if folder.exists())
+    if not existing.is_dir():
+        raise _NotAFolderError(f"directory cannot be {path}, since {existing} is a file. Pass a folder.")
+    return Folder(Place(path.as_posix()))

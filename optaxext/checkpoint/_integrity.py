@@ -1,74 +1,55 @@
 """Checksums of files, which find damage, and digests of arrays, which find what has not changed."""
 
 import hashlib
-import os
 import zlib
-from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from optaxext.checkpoint import _hosts
+from optaxext.checkpoint._hosts import Team, own_share
 from optaxext.checkpoint._manifest import Checksum
-
-_BLOCK_BYTES = 2**18
-
-
-def checksums(store: Path) -> dict[str, Checksum]:
-    """Of every file in a store, each of which is on the disk by the time this returns."""
-    files = sorted(path for path in store.rglob("*") if path.is_file())
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(flush, [*files, *{file.parent for file in files}, store.parent]))
-        sums = pool.map(_checksum, files)
-        return {file.relative_to(store).as_posix(): own for file, own in zip(files, sums, strict=True)}
+from optaxext.checkpoint._places import Place, in_parallel
 
 
-def damaged(folder: Path, files: Mapping[str, Mapping[str, Checksum]]) -> list[tuple[str, str]]:
-    """The stores and names of the files that differ from their checksums. The processes share the reading."""
-    names = [(store, file) for store, own in files.items() for file in own]
+def checksums(files: Sequence[Place]) -> list[Checksum]:
+    """Of files that this process has written, each of which is on the disk by the time this returns."""
+    in_parallel(lambda place: place.flush(), {file / up for file in files for up in (".", "..", "../..")})
+    return in_parallel(_checksum, files)
 
-    def differs(index: int) -> bool:
-        store, file = names[index]
+
+def damaged(team: Team, step: Place, files: Mapping[str, Mapping[str, Checksum]]) -> dict[tuple[str, str], str]:
+    """What is wrong with each store's file that differs from its checksum. The processes share the reading."""
+
+    def fault(name: tuple[str, str]) -> list[str]:
+        store, file = name
         try:
-            return _checksum(Path(os.path.normpath(folder / store / file))) != files[store][file]
+            return [] if _checksum(step / store / file) == files[store][file] else [*name, "altered or truncated"]
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
-            return True
+            return [*name, "missing"]
 
-    flags, own = np.zeros(len(names), bool), _hosts.own_share(range(len(names)))
-    with ThreadPoolExecutor() as pool:
-        flags[list(own)] = list(pool.map(differs, own))
-    return [names[index] for index in np.flatnonzero(_hosts.gather(flags).any(0))]
+    faults = in_parallel(fault, own_share([(store, file) for store, own in files.items() for file in own]))
+    return {(store, file): what for own in team.decide(list(filter(None, faults))) for store, file, what in own}
 
 
-def digests(arrays: list[Any]) -> list[str]:
+def digests(team: Team, arrays: list[Any]) -> list[str]:
     """One SHA-256 an array, the same in every process. The same values under another sharding get another."""
-    with ThreadPoolExecutor() as pool:
-        own = np.frombuffer(b"".join(pool.map(_local_digest, arrays)), np.uint8).reshape(len(arrays), 32)
-    return [hashlib.sha256(parts.tobytes()).hexdigest() for parts in _hosts.gather(own).swapaxes(0, 1)]
+
+    def combine(everyone: list[list[str]]) -> list[str]:
+        return [hashlib.sha256(bytes.fromhex("".join(parts))).hexdigest() for parts in zip(*everyone, strict=True)]
+
+    return team.decide(in_parallel(_local_digest, arrays), combine)
 
 
-def flush(path: Path) -> None:
-    """Makes a file, or a folder's list of names, survive a loss of power. Windows offers no way to."""
-    if os.name == "posix":
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-def _checksum(path: Path) -> Checksum:
+def _checksum(file: Place) -> Checksum:
     size = crc = 0
-    with path.open("rb", buffering=0) as file:
-        while block := file.read(_BLOCK_BYTES):
-            size, crc = size + len(block), zlib.crc32(block, crc)
+    for block in file.blocks():
+        size, crc = size + len(block), zlib.crc32(block, crc)
     return Checksum(size, crc)
 
 
-def _local_digest(array: Any) -> bytes:
+def _local_digest(array: Any) -> str:
     if isinstance(array, jax.Array):
         parts = [(shard.index, shard.data) for shard in array.addressable_shards if shard.replica_id == 0]
     else:
@@ -77,4 +58,4 @@ def _local_digest(array: Any) -> bytes:
     for index, data in parts:
         digest.update(str([part.start or 0 for part in index]).encode())
         digest.update(np.ascontiguousarray(data).view(np.uint8).data)
-    return digest.digest()
+    return digest.hexdigest()

@@ -4,10 +4,11 @@ import dataclasses
 import json
 import re
 import zlib
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from optaxext.checkpoint._keys import Key
+from optaxext.checkpoint._places import Place
 from optaxext.checkpoint._values import Entry
 
 FORMAT_VERSION = 1
@@ -56,9 +57,12 @@ def dump(manifest: Manifest) -> bytes:
     return _header(body) + body
 
 
-def load(path: Path) -> Manifest:
+def load(file: Place) -> Manifest:
+    return parse(file.read(), file)
+
+
+def parse(data: bytes, path: object) -> Manifest:
     """Raises a ValueError that names the file, unless it is intact and of a version that this release reads."""
-    data = path.read_bytes()
     version = re.match(rb'\{\s*"format": "optaxext",\s*"version": (\d+),', data)
     if version and int(version[1]) != FORMAT_VERSION:
         raise ValueError(

@@ -1,7 +1,9 @@
 """One restore: decide where each leaf comes from, report all that is wrong, check the files, and only then read."""
 
-import collections
+import contextlib
 import dataclasses
+import posixpath
+import secrets
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,9 +12,12 @@ import numpy as np
 
 from optaxext.checkpoint import _changes, _integrity, _storage
 from optaxext.checkpoint._folder import Folder
+from optaxext.checkpoint._hosts import Team, is_primary
 from optaxext.checkpoint._keys import Key, Keyed
+from optaxext.checkpoint._leases import Lease
 from optaxext.checkpoint._manifest import Manifest, array_of
 from optaxext.checkpoint._new_parameters import restarted_corrections
+from optaxext.checkpoint._places import Place
 from optaxext.checkpoint._renaming import new_keys
 from optaxext.checkpoint._repeats import align, kind_of
 from optaxext.checkpoint._unfused import stacked_like, without_stacks
@@ -29,7 +34,9 @@ class _Plan:
     notes: list[str] = dataclasses.field(default_factory=list)
 
 
-def restore(folder: Folder, step: int, like: Any, missing: str, rename: Mapping[str, str]) -> tuple[Any, list[str]]:
+def restore(
+    team: Team, folder: Folder, step: int, like: Any, missing: str, rename: Mapping[str, str]
+) -> tuple[Any, list[str]]:
     """The restored tree, and what to warn of."""
     manifest, keyed = folder.manifest(step), Keyed.of(without_stacks(like))
     leaves = keyed.leaves
@@ -39,9 +46,14 @@ def restore(folder: Folder, step: int, like: Any, missing: str, rename: Mapping[
     if plan.problems:
         remedy = 'Pass missing="init" to start what is missing as it is in like, or rename={"old": "new"} if it moved.'
         lines = [*plan.problems, *plan.notes, *([remedy] if missing == "error" else [])]
-        raise ValueError(f"Step {step} in {folder.path} does not fit like:\n  " + "\n  ".join(lines))
-    _require_intact(folder, step, manifest, list(plan.found.values()))
-    values = _read(folder, step, plan.found, leaves) | plan.fresh
+        raise ValueError(f"Step {step} in {folder} does not fit like:\n  " + "\n  ".join(lines))
+    with contextlib.ExitStack() as held:
+        if is_primary():
+            with contextlib.suppress(OSError):  # a reader may have no right to write
+                held.enter_context(Lease(folder.place, secrets.token_hex(8), map(posixpath.basename, manifest.files)))
+        _require_intact(team, folder, step, manifest, list(plan.found.values()))
+        values = _read(folder.step(step).resolved(), manifest, plan.found, leaves) | plan.fresh
+        team.decide(None)  # the lease lasts until all have read
     values |= restarted_corrections(values, plan.fresh)
     return jax.tree.map(_place_value, like, stacked_like(like, keyed.holding(values))), plan.notes
 
@@ -83,34 +95,35 @@ def _skipping_notes(skipped: list[Entry]) -> list[str]:
     return [f"Extra entries of the checkpoint are skipped: {listed}{more}.", *_changes.lost_windows(skipped)]
 
 
-def _require_intact(folder: Folder, step: int, manifest: Manifest, entries: list[Entry]) -> None:
+def _require_intact(team: Team, folder: Folder, step: int, manifest: Manifest, entries: list[Entry]) -> None:
     holders = {(entry.store, entry.name): f", which holds {entry.key}" for entry in entries}
-    lines = []
-    for store, file in _integrity.damaged(folder.step_path(step).resolve(), manifest.files_for(entries)):
-        path = folder.store_path(step, store) / file
-        lines.append(f"{'altered or truncated' if path.exists() else 'missing'}: {path}")
-        lines[-1] += holders.get((store, array_of(file)), "")
-    if lines:
-        others = [other for other in folder.steps() if other != step]
-        remedy = f"Pass another step: one of {others}." if others else "There is no other step."
+    own = folder.step(step).resolved()
+    damaged = _integrity.damaged(team, own, manifest.files_for(entries))
+    absent = sorted({store for store, _ in damaged if "/" in store and not (own / store).children()})
+    lines = [
+        f"{what}: {own / store / file}{holders.get((store, array_of(file)), '')}"
+        for (store, file), what in damaged.items()
+        if store not in absent
+    ]
+    others = [other for other in folder.steps() if other != step] if damaged else []
+    remedy = f"Pass another step: one of {others}." if others else "There is no other step."
+    if absent and not lines:
+        raise ValueError(
+            f"Step {step} is incremental, and keeps arrays in {', '.join(str(own / store) for store in absent)}, which "
+            f"is not there. If you copied the step alone, copy shared/ from beside it too. {remedy}"
+        )
+    if lines := lines + [f"missing: {own / store}" for store in absent]:
         raise ValueError(f"Step {step} is damaged, so nothing was loaded:\n  " + "\n  ".join([*lines, remedy]))
 
 
-def _read(folder: Folder, step: int, found: Mapping[Key, Entry], leaves: Mapping[Key, Any]) -> dict[Key, Any]:
-    readers: dict[tuple[str, str], dict[Any, list[Key]]] = collections.defaultdict(dict)
-    for key, entry in found.items():
-        if entry.store is not None and entry.name is not None:
-            readers[entry.store, entry.name].setdefault(target_sharding(leaves[key]), []).append(key)
-    # Equal leaves share an array on disk. Orbax reads it once a call, so each further sharding takes another.
-    calls: dict[tuple[str, int], dict[str, Any]] = collections.defaultdict(dict)
-    for (store, name), shardings in readers.items():
-        for turn, sharding in enumerate(shardings):
-            calls[store, turn][name] = sharding
+def _read(step: Place, manifest: Manifest, found: Mapping[Key, Entry], leaves: Mapping[Key, Any]) -> dict[Key, Any]:
     stored: dict[Key, Any] = {}
-    for (store, _), wanted in calls.items():
-        for name, data in _storage.read(folder.store_path(step, store), wanted).items():
-            first, *others = readers[store, name][wanted[name]]
-            stored |= {first: data} | {key: data.copy() for key in others}
+    for store, files in manifest.files_for(list(found.values())).items():
+        keys = [key for key, entry in found.items() if entry.store == store]
+        wanted = [(str(found[key].name), target_sharding(leaves[key])) for key in keys]
+        stored.update(
+            zip(keys, _storage.read(step / store, wanted, is_database="manifest.ocdbt" in files), strict=True)
+        )
     return {key: decode(entry, stored.get(key)) for key, entry in found.items()}
 
 

@@ -2,13 +2,20 @@
 
 import contextlib
 import dataclasses
+import errno
+import posixpath
+import secrets
+import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from optaxext.checkpoint import _hosts, _integrity, _storage
-from optaxext.checkpoint._folder import Folder, new_store
+from optaxext.checkpoint import _integrity, _manifest, _retention, _storage
+from optaxext.checkpoint._folder import Folder, is_link
+from optaxext.checkpoint._hosts import Team, is_primary
 from optaxext.checkpoint._keys import Key, Keyed
-from optaxext.checkpoint._manifest import Manifest, array_of
+from optaxext.checkpoint._leases import Lease
+from optaxext.checkpoint._manifest import SHARED, Checksum, Manifest, array_of
+from optaxext.checkpoint._places import Place, in_parallel
 from optaxext.checkpoint._unfused import without_stacks
 from optaxext.checkpoint._values import Entry, encode, unusable
 
@@ -21,6 +28,8 @@ class Policy:
     max_checkpoints: int | None
     compress: bool
     incremental: bool
+    replace: bool = False  # a step that exists
+    resumed: int | None = None  # the step that was last restored
 
 
 def savable_leaves(tree: Any) -> dict[Key, Any]:
@@ -32,94 +41,111 @@ def savable_leaves(tree: Any) -> dict[Key, Any]:
     return leaves
 
 
-def start_save(
-    folder: Folder, step: int, leaves: Mapping[Key, Any], policy: Policy, resumed: int | None
-) -> Callable[[], None]:
-    """Takes what it needs of `leaves`, and returns the rest of the work."""
-    policy = dataclasses.replace(policy, incremental=policy.incremental and folder.can_share())
-    if _hosts.is_primary() and folder.is_link(step):
-        folder.forget(step)
-    token = _hosts.shared_token()
-    store = new_store(token, shared=policy.incremental)
-    path = folder.store_path(step, store)
-    with contextlib.ExitStack() as stack:
-        if _hosts.is_primary():
-            stack.callback(folder.sweep)
-        folder.path.mkdir(parents=True, exist_ok=True)
-        stack.enter_context(folder.in_use())
-        draft, arrays = _draft(folder, step, store, leaves, policy.incremental)
-        for parent in (folder.step_path(step), path.parent) if _hosts.is_primary() else ():
-            parent.mkdir(exist_ok=True)
-        wait = None
-        if arrays:
-            wait = _storage.start_writing(path, arrays, compress=policy.compress, separable=policy.incremental)
-        cleanup = stack.pop_all()
+class Save:
+    """Every process makes one, and starts it."""
 
-    def finish() -> None:
+    def __init__(self, team: Team, folder: Folder, step: int, policy: Policy) -> None:
+        self._team, self._folder, self._step, self._policy = team, folder, step, policy
+
+    def start(self, leaves: Mapping[Key, Any], cleanup: contextlib.ExitStack) -> Callable[[], None]:
+        """Takes what it needs of `leaves`, and returns the rest of the work. `cleanup` must be closed after that."""
+        encoded = [encode(key, leaf) for key, leaf in leaves.items()]
+        layout = [[str(entry.key), entry.dtype, list(entry.shape)] for entry, data in encoded if data is not None]
+        claim = self._team.decide(zlib.crc32(repr(layout).encode()), lambda own: self._claim(own, cleanup))
+        self._store, lease, reusable = claim
+        if not is_primary() and lease not in self._folder.place.children():
+            raise OSError("it does not see the folder that process 0 writes to. Pass one that all hosts share")
+        draft, arrays = self._draft(encoded, _manifest.parse(reusable.encode(), self._folder))
+        place = self._store_place(self._store)
+        for folder in (self._folder.step(self._step), *([place] if arrays else [])):
+            folder.make_folder()
+        writing = _storage.start_writing(place, arrays, compress=self._policy.compress, separable=self._is_shared)
+        self._team.decide(None)  # so that all fail in this call if one does
+        return lambda: self._finish(draft, writing)
+
+    @property
+    def _is_shared(self) -> bool:
+        return "/" in self._store
+
+    def _claim(self, layouts: list[int], cleanup: contextlib.ExitStack) -> list[str]:
+        """In process 0: the new store's path from the step's folder, the lease's name, and what may be reused."""
+        if odd := [index for index, layout in enumerate(layouts) if layout != layouts[0]]:
+            raise OSError(f"process {odd[0]} has arrays of other paths, shapes or dtypes. Save the same tree in each")
+        folder, self._token = self._folder, secrets.token_hex(8)
+        is_shared = self._policy.incremental and folder.can_share()
+        store = f"../{SHARED}/arrays-{self._token}" if is_shared else f"arrays-{self._token}"
+        if is_link(folder.step(self._step)):
+            folder.forget(self._step)
+        folder.place.make_folder()
+        cleanup.callback(_retention.sweep, folder)
+        held = set(self._recent(lambda _: True).files if is_shared else ())
+        names = [folder.step(self._step).name, *map(posixpath.basename, [store, *held]), *([SHARED] * is_shared)]
+        self._lease = cleanup.enter_context(Lease(folder.place, self._token, names))
+        # Only what a manifest needs now that the lease holds it is safe from a sweep that has already begun.
+        reusable = self._recent(held.__contains__) if held else Manifest([], {})
+        return [store, self._lease.file.name, _manifest.dump(reusable).decode()]
+
+    def _recent(self, may_use: Callable[[str], bool]) -> Manifest:
+        """One entry for each array that recent steps have in this folder's own shared stores."""
+
+        def manifest(step: int) -> Manifest:
+            with contextlib.suppress(OSError, ValueError):
+                return self._folder.manifest(step)
+            return Manifest([], {})
+
+        steps = [step for step in self._folder.steps() if not is_link(self._folder.step(step))]
+        entries: dict[str, Entry] = {}
+        files: dict[str, dict[str, Checksum]] = {}
+        for own in in_parallel(manifest, steps[-_SEARCHED_STEPS:]):
+            usable = {store for store in own.files if may_use(store) and not is_link(self._store_place(store))}
+            entries |= {entry.digest: entry for entry in own.entries if entry.digest and entry.store in usable}
+            files |= {store: files.get(store, {}) | own.files[store] for store in usable if "/" in store}
+        return Manifest([entry for entry in entries.values() if entry.store in files], files)
+
+    def _store_place(self, store: str) -> Place:
+        return self._folder.step(self._step) / store
+
+    def _draft(self, encoded: list[tuple[Entry, Any]], reusable: Manifest) -> tuple[Manifest, dict[str, Any]]:
+        """The manifest, but for the files of the new store, and the arrays to put in that."""
+        large = {entry.key: data for entry, data in encoded if data is not None and self._is_shared}
+        digests = dict(zip(large, _integrity.digests(self._team, list(large.values())), strict=True))
+        reused = self._intact(reusable, set(digests.values()))
+        places = {entry.digest: (entry.store, entry.name) for entry in reused}
+        entries: list[Entry] = []
+        arrays: dict[str, Any] = {}
+        for entry, data in encoded:
+            if data is not None:
+                digest, name = digests.get(entry.key), f"a{len(arrays)}"
+                if digest is None or digest not in places:
+                    arrays[name], places[digest] = data, (self._store, name)
+                entry = dataclasses.replace(entry, store=places[digest][0], name=places[digest][1], digest=digest)
+            entries.append(entry)
+        return Manifest(entries, reusable.files_for(reused)), arrays
+
+    def _intact(self, reusable: Manifest, digests: set[str]) -> list[Entry]:
+        """The stored arrays with these digests. One that is damaged is left out, and so is written again."""
+        entries = [entry for entry in reusable.entries if entry.digest in digests]
+        damaged = _integrity.damaged(self._team, self._folder.step(self._step), reusable.files_for(entries))
+        bad = {(store, array_of(file)) for store, file in damaged}
+        return [entry for entry in entries if not bad & {(entry.store, entry.name), (entry.store, None)}]
+
+    def _finish(self, draft: Manifest, writing: _storage.Writing) -> None:
+        def checksums(files: list[Place]) -> dict[str, Checksum]:
+            names = [posixpath.relpath(file.path, writing.store.path) for file in files]
+            return dict(zip(names, _integrity.checksums(files), strict=True))
+
+        def commit(everyone: list[dict[str, Any]]) -> None:
+            files = {name: Checksum(*sums) for own in everyone for name, sums in own.items()}
+            if writing.arrays:
+                draft.files[self._store] = files | checksums(writing.finish([writing.store / name for name in files]))
+            self._lease.require_held()
+            if not self._policy.replace and self._folder.has(self._step):
+                raise OSError(errno.EEXIST, "another job has saved that step meanwhile. Give each job its own folder")
+            self._folder.commit(self._step, draft, self._token)
+            _retention.forget_oldest(self._folder, self._step, self._policy.max_checkpoints, self._policy.resumed)
+
         try:
-            with cleanup:
-                if wait:
-                    wait()
-                if _hosts.is_primary():
-                    written = {store: _integrity.checksums(path)} if arrays else {}
-                    folder.commit(step, Manifest(draft.entries, draft.files | written))
-                    _forget_oldest(folder, step, policy.max_checkpoints, resumed)
-        finally:
-            _hosts.barrier(token)
-        if not (_hosts.is_primary() or _is_committed(folder, step, draft)):
-            raise OSError("process 0 did not commit it, or does not see the same folder as this process")
-
-    return finish
-
-
-def _draft(
-    folder: Folder, step: int, store: str, leaves: Mapping[Key, Any], incremental: bool
-) -> tuple[Manifest, dict[str, Any]]:
-    """The manifest, but for the files of the new store, and the arrays to put in that."""
-    encoded = [encode(key, leaf) for key, leaf in leaves.items()]
-    large = {entry.key: data for entry, data in encoded if data is not None}
-    digests = dict(zip(large, _integrity.digests(list(large.values())), strict=True)) if incremental else {}
-    reused = _reusable(folder, step, set(digests.values()))
-    places = {entry.digest: (entry.store, entry.name) for entry in reused.entries}
-    entries: list[Entry] = []
-    arrays: dict[str, Any] = {}
-    for entry, data in encoded:
-        if data is not None:
-            digest, name = digests.get(entry.key), f"a{len(arrays)}"
-            if digest is None or digest not in places:
-                arrays[name], places[digest] = data, (store, name)
-            entry = dataclasses.replace(entry, store=places[digest][0], name=places[digest][1], digest=digest)
-        entries.append(entry)
-    return Manifest(entries, reused.files), arrays
-
-
-def _reusable(folder: Folder, step: int, digests: set[str]) -> Manifest:
-    """The arrays with these digests in the kept steps. One that is damaged is left out, and so is written again."""
-    known = Manifest([], {})
-    unseen = set(digests)
-    for earlier in reversed([own for own in folder.steps() if digests and not folder.is_link(own)][-_SEARCHED_STEPS:]):
-        with contextlib.suppress(OSError, ValueError):
-            manifest = folder.manifest(earlier)
-            entries = [entry for entry in manifest.entries if entry.digest in unseen]
-            unseen -= {entry.digest for entry in entries}
-            known.entries.extend(entries)
-            for store, files in manifest.files_for(entries).items():
-                known.files.setdefault(store, {}).update(files)
-    bad = {(store, array_of(file)) for store, file in _integrity.damaged(folder.path / "any step", known.files)}
-    intact = [entry for entry in known.entries if not bad & {(entry.store, entry.name), (entry.store, None)}]
-    return Manifest(intact, known.files_for(intact))
-
-
-def _forget_oldest(folder: Folder, saved: int, keep: int | None, resumed: int | None) -> None:
-    """Later steps are of a run that this one has gone back on. They do not count, and keep the step it went back to."""
-    steps = folder.steps()
-    for step in [step for step in steps if step <= saved][:-keep] if keep else ():
-        if step != resumed or steps[-1] == saved:
-            folder.forget(step)
-
-
-def _is_committed(folder: Folder, step: int, draft: Manifest) -> bool:
-    """Scalars may differ between processes, so only the places of arrays are compared."""
-    if step not in folder.steps():
-        return False
-    return {entry.store for entry in folder.manifest(step).entries} == {entry.store for entry in draft.entries}
+            self._team.decide(checksums(writing.write(self._team.check)) if writing.arrays else {}, commit)
+        except BaseException as error:
+            self._team.report(error)  # before cleaning up, which is slow if the storage is failing
+            raise

@@ -1,43 +1,204 @@
-"""A store is a flat Orbax checkpoint of arrays called a0, a1, ... Such names cannot collide as users' keys do."""
+"""A store is a flat Orbax checkpoint of arrays called a0, a1, ... Such names cannot collide as users' keys do.
 
-from collections.abc import Callable, Mapping
-from pathlib import Path
+TensorStore writes and reads it directly, since Orbax has no driver for S3, and waits at barriers for a host that has
+failed.
+"""
+
+import contextlib
+import dataclasses
+import itertools
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
+import tensorstore as ts
 from jax.sharding import Sharding
 
-from optaxext.checkpoint._hosts import TIMEOUT_SECONDS, is_primary
-from optaxext.checkpoint._orbax import ocp
+from optaxext.checkpoint._hosts import is_global, is_primary
+from optaxext.checkpoint._places import Place
+
+Index = tuple[slice, ...]
+
+# Small enough to compress, send and check in parallel, and large enough that requests cost little.
+_FILE_BYTES = 2**26
+_DATABASE = {"manifest_kind": "single", "max_inline_value_bytes": 1024, "max_decoded_node_bytes": 10**8}
+_CONTEXT = {"cache_pool": {"total_bytes_limit": 10**8}, "file_io_concurrency": {"limit": 128}}
 
 
-def start_writing(store: Path, arrays: Mapping[str, Any], *, compress: bool, separable: bool) -> Callable[[], None]:
-    """Returns once `arrays` are on the host. The result waits for the store, and raises if it was not written.
+@dataclasses.dataclass(frozen=True)
+class _Parts:
+    """What this process writes of one array."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    chunk: tuple[int, ...]
+    shards: list[tuple[Index, Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Writing:
+    """A store whose arrays are on the host. Each process calls `write`, and then process 0 calls `finish`."""
+
+    store: Place
+    arrays: dict[str, _Parts]
+    compress: bool
+    separable: bool
+
+    def write(self, check: Callable[[], None]) -> list[Place]:
+        """Writes this process's shards, and returns its files. `check` may raise to stop the waiting."""
+        folder = self.store if self.separable or jax.process_count() == 1 else self._database(jax.process_index())
+        # One transaction, since a bucket allows about one write a second to the index of a database.
+        transaction = None if self.separable else ts.Transaction(atomic=True)
+        with _as_os_errors():
+            files = _open(folder, is_database=not self.separable).with_transaction(transaction)
+            writes = [write for name in self.arrays for write in self._start(files, name)]
+            _wait_for(writes, check)
+            if transaction is not None:
+                _wait_for([transaction.commit_async()], check)
+        return [self.store / name for name in self._own_files()] if self.separable else folder.files()
+
+    def finish(self, written: Sequence[Place]) -> list[Place]:
+        """Joins the processes' databases, and describes the store for Orbax. Returns the files that this adds."""
+        added = {self.store / "_METADATA"}
+        if not self.separable and jax.process_count() > 1:
+            with _as_os_errors(), ts.Transaction(atomic=True) as transaction:
+                context = ts.Context(_CONTEXT)
+                whole = _open(self.store, is_database=True, context=context).with_transaction(transaction)
+                used = set(map(self._database, range(jax.process_count()))) & {file / ".." for file in written}
+                parts = [_open(own, is_database=True, context=context) for own in used]
+                _wait_for([part.experimental_copy_range_to(whole) for part in parts], check=lambda: None)
+            added |= set(self.store.files()) - set(written)
+        value = {"value_type": "np.ndarray", "skip_deserialize": False}
+        tree = {
+            str((name,)): {"key_metadata": [{"key": name, "key_type": 2}], "value_metadata": value}
+            for name in self.arrays
+        }
+        metadata = {"tree_metadata": tree, "use_ocdbt": not self.separable, "use_zarr3": False}
+        (self.store / "_METADATA").write(json.dumps(metadata).encode())
+        return sorted(added)
+
+    def _database(self, process: int) -> Place:
+        return self.store / f"ocdbt.process_{process}"
+
+    def _start(self, files: ts.KvStore, name: str) -> Iterator[Any]:
+        parts = self.arrays[name]
+        metadata = {"chunks": parts.chunk, "compressor": {"id": "zstd", "level": 1} if self.compress else None}
+        array = ts.open(
+            {"driver": "zarr", "metadata": metadata},
+            kvstore=files / f"{name}/",
+            dtype=parts.dtype,
+            shape=parts.shape,
+            open=True,
+            assume_metadata=True,
+        ).result()
+        if is_primary():
+            yield files.write(f"{name}/.zarray", json.dumps(array.spec().to_json()["metadata"]))
+        for index, data in parts.shards:
+            yield array[index].write(data, can_reference_source_data_indefinitely=True).commit
+
+    def _own_files(self) -> Iterator[str]:
+        for name, parts in self.arrays.items():
+            yield from [f"{name}/.zarray"] if is_primary() else []
+            for index, _ in parts.shards:
+                axes = zip(_bounds(index, parts.shape), parts.chunk, strict=True)
+                cells = itertools.product(*(range(start // size, -(-stop // size)) for (start, stop), size in axes))
+                yield from (f"{name}/{'.'.join(map(str, cell))}" for cell in cells)
+
+
+def start_writing(store: Place, arrays: Mapping[str, Any], *, compress: bool, separable: bool) -> Writing:
+    """Returns once `arrays` are on the host.
 
     A `separable` store keeps each array in a folder of its own, which can be deleted without the others.
     """
-    # Orbax looks for the parts of its one database with a glob, and silently finds none if the path has brackets.
-    separable = separable or "[" in str(store)
-    handler = ocp.PyTreeCheckpointHandler(use_ocdbt=not separable, use_compression=compress)
-    # Were the folder made in the background, a failure to make it would leave the writers waiting.
-    options = ocp.AsyncOptions(timeout_secs=TIMEOUT_SECONDS, create_directories_asynchronously=False)
-    checkpointer = ocp.AsyncCheckpointer(handler, async_options=options)
-    checkpointer.save(store, args=ocp.args.PyTreeSave(dict(arrays)))
-
-    def wait() -> None:
-        checkpointer.close()
-        if not separable and is_primary() and not (store / "manifest.ocdbt").is_file():
-            raise OSError(f"Orbax left {store} without its index")
-
-    return wait
+    parts = {name: _own_parts(array, turn) for turn, (name, array) in enumerate(arrays.items())}
+    for own in parts.values():
+        own.shards[:] = [(index, np.asarray(data)) for index, data in own.shards]
+    return Writing(store, parts, compress, separable)
 
 
-def read(store: Path, shardings: Mapping[str, Sharding | None]) -> dict[str, Any]:
-    """The named arrays. Each device reads its own part; one with no sharding arrives as a NumPy array."""
-    how = {
-        name: ocp.RestoreArgs(restore_type=np.ndarray) if sharding is None else ocp.ArrayRestoreArgs(sharding=sharding)
-        for name, sharding in shardings.items()
-    }
-    arguments = ocp.args.PyTreeRestore(dict.fromkeys(how, 0), restore_args=how, partial_restore=True)
-    with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
-        return checkpointer.restore(store, args=arguments)
+def read(store: Place, wanted: Sequence[tuple[str, Sharding | None]], *, is_database: bool) -> list[Any]:
+    """The named arrays. Each process reads its devices' parts; one with no sharding arrives as a NumPy array."""
+
+    def start(array: ts.TensorStore, sharding: Sharding | None) -> Callable[[], Any]:
+        if sharding is None:
+            return array.read().result
+        indices = {
+            _bounds(own, array.shape): own for own in sharding.addressable_devices_indices_map(array.shape).values()
+        }
+        parts = {bounds: array[index].read() for bounds, index in indices.items()}
+        return lambda: jax.make_array_from_callback(
+            array.shape, sharding, lambda index: parts[_bounds(index, array.shape)].result()
+        )
+
+    with _as_os_errors():
+        files = _open(store, is_database=is_database)
+        # A store never changes.
+        spec = {"driver": "zarr", "recheck_cached_data": False, "recheck_cached_metadata": False}
+        opened = [ts.open(spec, kvstore=files / f"{name}/", open=True, read=True) for name, _ in wanted]
+        started = [start(array.result(), sharding) for array, (_, sharding) in zip(opened, wanted, strict=True)]
+        return [started.pop(0)() for _ in wanted]
+
+
+def _open(folder: Place, *, is_database: bool, context: ts.Context | None = None) -> ts.KvStore:
+    spec = folder.kvstore()
+    if is_database:
+        spec = {"driver": "ocdbt", "base": spec, "config": _DATABASE, "target_data_file_size": _FILE_BYTES}
+    return ts.KvStore.open(spec, context=context or ts.Context(_CONTEXT)).result()
+
+
+def _own_parts(array: Any, turn: int) -> _Parts:
+    """Where devices hold copies of a shard, they take turns at writing it. Process 0 writes what only it has."""
+    shape, is_jax = array.shape, isinstance(array, jax.Array)
+    shard_shape = array.sharding.shard_shape(shape) if is_jax else shape
+    if is_jax:
+        copies = array.sharding.num_devices * math.prod(shard_shape) // array.size
+        replica = turn % copies if is_global(array) else 0
+        shards = [(shard.index, shard.data) for shard in array.addressable_shards if shard.replica_id == replica]
+        for _, data in shards:
+            data.copy_to_host_async()
+    else:
+        shards = [((slice(None),) * array.ndim, array.copy())] if is_primary() else []
+    return _Parts(shape, array.dtype, _chunk(shape, shard_shape, array.dtype.itemsize), shards)
+
+
+def _chunk(shape: tuple[int, ...], shard_shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    """No chunk spans two shards, so each file has one writer."""
+    chunk = list(shard_shape)
+    while math.prod(chunk) * itemsize > _FILE_BYTES:
+        axes = [
+            axis for axis, size in enumerate(chunk) if size > 1 and (size % 2 == 0 or shard_shape[axis] == shape[axis])
+        ]
+        if not axes:
+            break
+        chunk[axes[0]] = -(-chunk[axes[0]] // 2)
+    return tuple(chunk)
+
+
+def _bounds(index: Any, shape: Sequence[int]) -> tuple[tuple[int, int], ...]:
+    return tuple(part.indices(size)[:2] for part, size in zip(index, shape, strict=True))
+
+
+def _wait_for(writes: list[Any], check: Callable[[], None]) -> None:
+    """Every write ends before the first error is raised, or the rest would leave files behind the sweep."""
+    for write in writes:
+        write.force()
+    for write in writes:
+        while not write.done():
+            try:
+                write.exception(timeout=1)
+            except TimeoutError:
+                check()
+    for write in writes:
+        write.result()
+
+
+@contextlib.contextmanager
+def _as_os_errors() -> Iterator[None]:
+    """TensorStore raises a ValueError for everything, and appends its source lines."""
+    try:
+        yield
+    except ValueError as error:
+        raise OSError(str(error).partition(" [source locations")[0]) from error

@@ -76,12 +76,16 @@ def fail_in_process_zero(checkpointer, tree):
         print("raised:", error)
 
 
-def main(folder, port, index):
+def join(port, index):
     jax.config.update("jax_num_cpu_devices", 2)
     address = f"127.0.0.1:{port}"
     jax.distributed.initialize(
         address, 2, int(index), cluster_detection_method="deactivate", coordinator_bind_address=address
     )
+
+
+def main(folder, port, index):
+    join(port, index)
     midway = train(start(jax.devices()), 0, SAVED_STEP)
     with ox.checkpoint.Checkpointer(folder, save_interval=SAVED_STEP, incremental=True) as checkpointer:
         checkpointer.save(0, [start(jax.devices()), host_values(0)])

@@ -1,11 +1,13 @@
-"""Two processes on loopback train and save; one resumes."""
+"""Two processes on loopback train and save; one resumes. One of two fails."""
 
 import json
+import re
 import socket
 
 import jax
 import pytest
 
+from benchmarks import emulators
 from optaxext.checkpoint import Checkpointer
 from tests.checkpoint.distributed_run import LAST_STEP, SAVED_STEP, host_values, start, train
 from tests.checkpoint.tools import assert_identical, finish, python
@@ -18,6 +20,49 @@ def free_port():
         return probe.getsockname()[1]
 
 
+@pytest.fixture(scope="module")
+def reports(tmp_path_factory):
+    """What each of two processes made of each event."""
+    folder, port = tmp_path_factory.mktemp("hosts"), free_port()
+    with emulators.running("gs") as url, emulators.pointed_at(url):
+        outputs = finish(*(python("-m", "tests.checkpoint.failing_hosts", folder, port, index) for index in range(2)))
+    return [json.loads(output.partition("reports: ")[2].partition("\n")[0]) for output in outputs]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("where", ["plain", "incremental", "bucket"])
+def test_each_host_checksums_what_it_wrote_and_no_file_is_read_twice(reports, where):
+    first, second = (set(own[where]["checked"]) for own in reports)
+    assert not first & second
+    assert first | second == set(reports[0][where]["listed"])
+    if where == "incremental":
+        assert {"a1/2.0", "a1/3.0"} <= second
+        assert {"a1/0.0", "a1/1.0"} <= first
+    else:
+        assert second == {name for name in first | second if name.startswith("ocdbt.process_1/")} != set()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("event", "cause"),
+    [
+        ("full_disk", r"process 1 on \S+: .*File too large"),
+        ("no_right_to_write", r"process 1 on \S+: .*Permission denied"),
+        ("separate_folders", r"process 1 on \S+: it does not see the folder"),
+        ("separate_folders_at_restore", "holds no checkpoint"),
+        ("other_step", "save step 0, but process 1 is to save step 1"),
+        ("other_tree", "process 1 has arrays of other paths"),
+        ("silence", r"process 1 on \S+ has not answered"),
+    ],
+)
+def test_one_hosts_failure_reaches_both_with_its_cause(reports, event, cause):
+    for own in reports:
+        assert re.search(cause, own[event]["error"])
+        assert own[event]["seconds"] < 60
+        assert own[event]["steps"] == [] or event == "separate_folders_at_restore"
+
+
+@pytest.mark.slow
 @pytest.mark.lenient
 def test_a_run_saved_by_two_processes_resumes_in_one_to_the_same_result(tmp_path):
     port = free_port()

@@ -6,11 +6,14 @@ import os
 import re
 import shutil
 import signal
+import stat
+import threading
 import zlib
 
 import numpy as np
 import pytest
 
+from benchmarks.kill_saves import leftovers
 from optaxext.checkpoint import _storage
 from tests.checkpoint.tools import assert_identical, files_in, finish, python, saved
 
@@ -126,6 +129,41 @@ def test_ctrl_c_during_a_save_arrives_once_the_save_is_safely_under_way(tmp_path
     assert_identical(checkpointer.restore(tree_at(9)), tree_at(1))
 
 
+@pytest.mark.parametrize("incremental", [False, True])
+@pytest.mark.parametrize("renames_files", [False, True])
+def test_a_mount_needs_no_rename_lock_or_folder_fsync(tmp_path, monkeypatch, incremental, renames_files):
+    fsync, replace = os.fsync, os.replace
+
+    def fsync_files(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, "Invalid argument")
+        fsync(descriptor)
+
+    def rename(source, target):
+        if os.path.isdir(source) or not renames_files:
+            raise OSError(errno.ENOSYS, "Function not implemented")
+        replace(source, target)
+
+    for name, function in {"fsync": fsync_files, "rename": rename, "replace": rename}.items():
+        monkeypatch.setattr(os, name, function)
+    for step in range(2):
+        checkpointer = saved(tmp_path, tree_at(step), step, incremental=incremental, max_checkpoints=1)
+    assert_identical(checkpointer.restore(tree_at(9)), tree_at(1))
+    assert not leftovers(str(tmp_path))
+
+
+def test_a_save_is_finished_where_python_starts_no_more_threads(tmp_path, monkeypatch):
+    start = threading.Thread.start
+
+    def as_python_3_12_at_exit(thread):
+        if threading.current_thread() is not threading.main_thread():
+            raise RuntimeError("can't create new thread at interpreter shutdown")
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", as_python_3_12_at_exit)
+    assert_identical(saved(tmp_path, tree_at(0)).restore(tree_at(9)), tree_at(0))
+
+
 FULL_DISK = """
 import resource, sys, numpy as np
 from optaxext.checkpoint import Checkpointer
@@ -143,6 +181,7 @@ Checkpointer(sys.argv[1]).save(2000, np.arange(3))  # and the script ends withou
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="needs a limit on file sizes")
 def test_a_full_disk_harms_nothing_and_a_last_save_is_finished_at_exit(tmp_path):
     checkpointer = saved(tmp_path, tree_at(0))
@@ -153,6 +192,7 @@ def test_a_full_disk_harms_nothing_and_a_last_save_is_finished_at_exit(tmp_path)
     assert_identical(checkpointer.restore(np.zeros(3, int)), np.arange(3))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_killed_saves_leave_every_finished_step_whole():
     (output,) = finish(python("-m", "benchmarks.kill_saves", "--kills", 8))

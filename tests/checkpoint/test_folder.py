@@ -132,6 +132,25 @@ def test_a_step_that_does_not_exist_is_an_error_and_reading_makes_no_folder(tmp_
         saved(tmp_path, 0).restore(0, step=3)
 
 
+@pytest.mark.parametrize("layout", ["_METADATA", "100/_CHECKPOINT_METADATA", "checkpoint_7/default/_METADATA"])
+def test_a_folder_of_plain_orbax_checkpoints_is_not_silently_empty(tmp_path, layout):
+    (tmp_path / layout).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / layout).write_text("{}")
+    with pytest.warns(UserWarning, match="from_optax"):
+        assert Checkpointer(tmp_path).steps() == []
+    with pytest.raises(FileNotFoundError, match="from_optax"):
+        Checkpointer(tmp_path).restore(0)
+
+
+def test_a_steps_own_folder_and_an_incremental_step_copied_alone_get_the_remedy(tmp_path):
+    saved(tmp_path / "run", tree_at(0), incremental=True)
+    with pytest.raises(FileNotFoundError, match=f"Pass its parent, {tmp_path / 'run'}"):
+        Checkpointer(tmp_path / "run" / "step_0").restore(tree_at(9))
+    shutil.copytree(tmp_path / "run" / "step_0", tmp_path / "copy" / "step_0")
+    with pytest.raises(ValueError, match="copy shared/"):
+        Checkpointer(tmp_path / "copy").restore(tree_at(9))
+
+
 @pytest.mark.parametrize(
     ("name", "value"),
     [

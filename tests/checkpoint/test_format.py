@@ -1,6 +1,8 @@
 """The committed checkpoint opens for ever, and the format is as documented."""
 
 import json
+import shutil
+import warnings
 import zlib
 from pathlib import Path
 
@@ -8,8 +10,9 @@ import jax
 import numpy as np
 import pytest
 import tensorstore
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from optaxext.checkpoint import Checkpointer
+from optaxext.checkpoint import Checkpointer, _storage
 from tests.checkpoint.tools import abstract, assert_identical, files_in, saved
 from tests.data.record_checkpoint import fresh_run, odd_leaves, trained_run
 
@@ -41,3 +44,35 @@ def test_a_step_can_be_read_with_json_and_tensorstore_alone(tmp_path):
         assert checksum == [(store / name).stat().st_size, zlib.crc32((store / name).read_bytes())]
     database = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{store}/"}, "path": weight["name"]}
     assert tensorstore.open({"driver": "zarr", "kvstore": database}).result().read().result().tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("incremental", [False, True])
+def test_a_store_is_a_checkpoint_that_orbax_opens(tmp_path, incremental):
+    arrays = {"a0": np.arange(3.0), "a1": np.ones((2, 2), jax.numpy.bfloat16)}
+    saved(tmp_path, list(arrays.values()), incremental=incremental)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        import orbax.checkpoint as ocp
+
+        assert_identical(ocp.PyTreeCheckpointer().restore(next(tmp_path.glob("*/arrays-*"))), arrays)
+
+
+@pytest.mark.lenient
+def test_a_run_goes_on_in_a_released_folder_and_builds_on_its_shared_arrays(tmp_path):
+    folder = shutil.copytree(COMMITTED, tmp_path / "run")
+    before = files_in(folder / "shared")
+    tree = odd_leaves() | {"z": np.array([2j])}
+    checkpointer = saved(folder, tree, 4, incremental=True, max_checkpoints=3)
+    assert checkpointer.steps() == [2, 3, 4]
+    assert files_in(folder / "shared") == before
+    assert not (folder / "step_1").exists()
+    assert_identical(checkpointer.restore(tree), tree)
+
+
+@pytest.mark.parametrize("incremental", [False, True])
+def test_large_shards_are_cut_into_files_of_bounded_size(tmp_path, monkeypatch, incremental):
+    monkeypatch.setattr(_storage, "_FILE_BYTES", 4096)
+    sharding = NamedSharding(Mesh(jax.devices()[:2], "x"), PartitionSpec("x"))
+    tree = jax.device_put(np.random.default_rng(0).random((12, 1009), np.float32), sharding)
+    assert_identical(saved(tmp_path, tree, incremental=incremental, compress=False).restore(tree), tree)
+    assert max(path.stat().st_size for path in files_in(tmp_path)) <= 3 * 4096

@@ -1,0 +1,226 @@
+"""Checkpoints in emulated buckets, behind a proxy that injects faults."""
+
+import collections
+import os
+import secrets
+import sys
+import threading
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+import pytest
+from etils import epath
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+import optaxext as ox
+from benchmarks import emulators
+from benchmarks.kill_saves import leftovers
+from optaxext.checkpoint import Checkpointer, _leases
+from optaxext.checkpoint._folder import checked_folder
+from tests.checkpoint import proxy as proxies
+from tests.checkpoint.tools import abstract, assert_identical, files_in, finish, python, saved, scrambled
+from tests.data.record_checkpoint import fresh_run, odd_leaves, trained_run
+
+pytestmark = pytest.mark.slow
+
+
+def tree_at(step):
+    return {"frozen": np.arange(5000.0), "head": np.random.default_rng(step).random(500)}
+
+
+@pytest.fixture(scope="module", params=emulators.SCHEMES)
+def server(request):
+    with emulators.running(request.param) as url:
+        yield request.param, url
+
+
+@pytest.fixture
+def proxy(server):
+    with proxies.in_front_of(server[1]) as own, emulators.pointed_at(own.url):
+        yield own
+
+
+@pytest.fixture
+def url(server, proxy):
+    return f"{server[0]}://{emulators.BUCKET}/{secrets.token_hex(4)}/run"
+
+
+def objects(url):
+    return sorted(checked_folder(url).place.files())
+
+
+@pytest.mark.parametrize("incremental", [False, True])
+def test_due_steps_are_kept_through_paged_listings_and_each_appears_by_its_last_write(url, proxy, incremental):
+    proxy.page_size = 2
+    with Checkpointer(epath.Path(url), save_interval=2, max_checkpoints=2, incremental=incremental) as checkpointer:
+        assert checkpointer.steps() == []
+        assert [step for step in range(7) if checkpointer.save(step, tree_at(step))] == [0, 2, 4, 6]
+        checkpointer.pin(4)
+        checkpointer.save(8, tree_at(8))
+        checkpointer.save(10, tree_at(10))
+    writes = [own.target for own in proxy.requests if own.writes("")]
+    assert "step_10/optaxext.json" in writes[-1]
+    assert sum("step_10/optaxext.json" in target for target in writes) == 1
+    assert any("pageToken" in own.target or "continuation-token" in own.target for own in proxy.requests)
+    assert checkpointer.steps() == [4, 8, 10]
+    for step in (4, 10):
+        assert_identical(checkpointer.restore(tree_at(99), step=step), tree_at(step))
+    assert leftovers(url) == {f"{url}/step_4.pinned"}
+    # The frozen array, and the head of each of the three steps.
+    assert sum(file.name == ".zarray" for file in objects(url)) == (4 if incremental else 0)
+
+
+def test_a_sharded_run_restores_into_other_shardings_and_a_changed_optimizer(url):
+    def split(devices, *spec):
+        return NamedSharding(Mesh(jax.devices()[:devices], "x"), PartitionSpec(*spec))
+
+    params = {"w": jax.device_put(np.arange(128, dtype=np.float32).reshape(8, 16), split(8, "x"))}
+    state = scrambled(optax.adam(0.1).init(params))
+    checkpointer = saved(f"{url}/é [1] 100%#?", [params, state])
+    like = {"w": jax.ShapeDtypeStruct((8, 16), np.float32, sharding=split(2, None, "x"))}
+    restored, wrapped = checkpointer.restore([like, ox.accumulate(optax.adam(0.1), 2).init(params)])
+    assert restored["w"].sharding == like["w"].sharding
+    assert_identical([restored, wrapped.inner], [params, state])
+
+
+def test_compression_shrinks_the_objects(url):
+    tree = np.arange(2**16, dtype=np.int32) % 7
+    sizes = []
+    for compress in (True, False):
+        saved(f"{url}/{compress}", tree, compress=compress)
+        sizes.append(sum(len(file.read()) for file in objects(f"{url}/{compress}")))
+    assert sizes[0] < tree.nbytes / 10 < tree.nbytes < sizes[1]
+
+
+@pytest.mark.lenient
+def test_a_released_folder_that_was_uploaded_opens_and_goes_on(url):
+    committed, root = Path(__file__).parents[1] / "data" / "checkpoint_v1", checked_folder(url).place
+    for path in files_in(committed):
+        (root / path.relative_to(committed).as_posix()).write(path.read_bytes())
+    assert_identical(Checkpointer(url).restore(abstract(fresh_run()), step=1), trained_run())
+    checkpointer = saved(url, odd_leaves(), 4, max_checkpoints=1, incremental=True)
+    assert_identical(checkpointer.restore(odd_leaves()), odd_leaves())
+    assert leftovers(url) == {f"{url}/.gitattributes"}
+
+
+def test_a_damaged_object_is_named(url):
+    checkpointer = saved(url, tree_at(0), incremental=True)
+    chunk = next(file for file in objects(url) if file.path.endswith("a1/0"))
+    chunk.write(chunk.read()[:-1])
+    with pytest.raises(ValueError, match=f'altered or truncated: {chunk}, which holds "head"'):
+        checkpointer.restore(tree_at(9))
+
+
+@pytest.mark.parametrize(("when", "status"), [("before", 429), ("before", 503), ("after", 500)])
+def test_throttling_and_lost_answers_are_retried(url, proxy, when, status):
+    tries = collections.Counter()
+
+    def once(request):
+        kind = next((kind for kind in ("optaxext.json", "manifest.ocdbt", "/d/") if request.writes(kind)), None)
+        tries[kind] += 1
+        return status if kind and tries[kind] == 1 else None
+
+    setattr(proxy, when, once)
+    assert_identical(saved(url, tree_at(0)).restore(tree_at(9)), tree_at(0))
+    assert tries["optaxext.json"] == 2
+    assert tries["/d/"] >= 2
+
+
+@pytest.mark.parametrize("refused", ["lease-", "/d/", "optaxext.json"])
+def test_a_refused_write_fails_the_save_and_harms_nothing(url, proxy, refused):
+    checkpointer, before = saved(url, tree_at(0), max_checkpoints=1), objects(url)
+    proxy.before = lambda request: 403 if request.writes(refused) else None
+    with pytest.raises(OSError, match=r"(?s)Step 1000 was not saved.*AccessDenied"), checkpointer:
+        checkpointer.save(1000, tree_at(1))
+    assert objects(url) == before
+    assert_identical(checkpointer.restore(tree_at(9)), tree_at(0))
+
+
+def test_a_refused_listing_is_not_an_empty_folder_and_a_refused_read_deletes_nothing(url, proxy, caplog):
+    checkpointer = saved(url, tree_at(0), incremental=True)
+    proxy.before = lambda request: 403 if "prefix=" in request.target else None
+    with pytest.raises(OSError, match="AccessDenied"):
+        checkpointer.steps()
+    proxy.before = lambda request: 403 if "step_0/optaxext.json" in request.target else None
+    saved(url, 1, 1)
+    proxy.before = lambda request: 403 if request.method == "DELETE" else None
+    assert_identical(saved(url, 2, 2, max_checkpoints=1).restore(tree_at(9), step=0), tree_at(0))
+    assert "were not deleted" in caplog.text
+
+
+def test_a_bucket_that_does_not_exist_fails_the_first_save(url):
+    with pytest.raises(OSError, match="or its bucket does not exist"):
+        Checkpointer(url.replace(emulators.BUCKET, "typo")).save(0, tree_at(0))
+
+
+def hold(proxy, text):
+    """Holds the first write of such an object, until the second event is set."""
+    reached, release = threading.Event(), threading.Event()
+
+    def before(request):
+        if request.writes(text) and not reached.is_set():
+            reached.set()
+            release.wait(60)
+
+    proxy.before = before
+    return reached, release
+
+
+def test_a_job_keeps_the_arrays_it_builds_on_while_another_evicts_their_step(url, proxy):
+    slow = saved(url, tree_at(0), incremental=True)
+    reached, release = hold(proxy, "step_3000/optaxext.json")
+    slow.save(3000, tree_at(3))
+    assert reached.wait(60)
+    assert saved(url, np.ones(3), 1000, max_checkpoints=1).steps() == [1000]
+    release.set()
+    assert_identical(slow.restore(tree_at(9)), tree_at(3))
+    assert not leftovers(url)
+
+
+SAVE = "import sys, numpy, optaxext as ox; ox.checkpoint.Checkpointer(sys.argv[1]).save(1000, numpy.arange(5000.0))"
+
+
+def test_a_job_killed_in_mid_upload_on_another_machine_blocks_nobody_and_is_cleared_up(url, proxy, monkeypatch):
+    reached, release = hold(proxy, "manifest.ocdbt")
+    with python("-c", SAVE, url) as child:
+        is_uploading = reached.wait(120)
+        child.kill()
+    release.set()
+    assert is_uploading
+    monkeypatch.setattr(_leases, "_machine", lambda: "0" * 16)
+    assert_identical(saved(url, tree_at(1), 1000).restore(tree_at(9)), tree_at(1))
+    assert any("lease-" in name for name in leftovers(url))
+    monkeypatch.setattr(_leases, "EXPIRY_SECONDS", 0.5)
+    time.sleep(1.5)  # S3 gives times in whole seconds
+    saved(url, tree_at(2), 2000)
+    assert not leftovers(url)
+
+
+def test_a_save_is_finished_when_the_script_ends_without_waiting(url):
+    finish(python("-c", SAVE, url))
+    assert_identical(Checkpointer(url).restore(np.zeros(5000)), np.arange(5000.0))
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.parametrize("scheme", emulators.SCHEMES)
+def test_killed_saves_leave_every_finished_step_whole(scheme):
+    (output,) = finish(python("-m", "benchmarks.kill_saves", "--kills", 4, "--emulator", scheme))
+    assert "4 kills" in output
+
+
+@pytest.mark.parametrize(("scheme", "client", "extra"), [("gs", "gcsfs", "gcs"), ("s3", "s3fs", "s3")])
+def test_a_missing_client_names_its_extra(monkeypatch, scheme, client, extra):
+    monkeypatch.setitem(sys.modules, client, None)
+    with pytest.raises(ImportError, match=rf"optaxext\[{extra}\]"):
+        Checkpointer(f"{scheme}://bucket/run")
+
+
+@pytest.mark.parametrize("directory", ["gs://", "s3:///run", "gs://bucket/../other", Path("gs://bucket/run")])
+def test_a_malformed_url_is_refused_before_any_client_is_made(monkeypatch, directory):
+    monkeypatch.setitem(sys.modules, "gcsfs", None)
+    monkeypatch.setitem(sys.modules, "s3fs", None)
+    with pytest.raises(ValueError, match="directory"):
+        Checkpointer(directory)
