@@ -7,19 +7,16 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import optax
 
-from optaxext._links.factored_moments import FactoredMomentsState
-from optaxext._links.warmup import ScaleByWarmupState
-from optaxext._optimizers.adafactor import AdafactorState
+from optaxext._protocol.descriptions import Description, description_named, outermost, repack, stored_name, unpack
 from optaxext._tree.boxes import rebox, unbox
 from optaxext._tree.paths import quote_paths
 from optaxext._tree.selectors import check_selector, require_match, select
-from optaxext._tree.states import find, replace, require_state
-from optaxext._wrappers.fuse.state import fuse_like, unfuse
-from optaxext._wrappers.partition.transformation import GroupState
+from optaxext._tree.states import require_state
 
 __all__ = ["from_torch"]
+
+_FACTORS = ("rows", "cols", "full")
 
 
 class _Imported(NamedTuple):
@@ -54,7 +51,7 @@ def from_torch(state_dict: Mapping[str, Any], paths: Sequence[str | None], like:
     require_state("from_torch", like)
     if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(like)):
         raise ValueError("like is abstract, but must supply all that PyTorch's state lacks. Pass tx.init(params).")
-    unfused = unfuse(like)
+    unfused = unpack(like)
     states = _states_by_path(state_dict, paths)
     _check_paths(states, unfused)
     imported = {path: _read(path, state) for path, state in states.items() if state}
@@ -62,7 +59,7 @@ def from_torch(state_dict: Mapping[str, Any], paths: Sequence[str | None], like:
     converted = converter.convert(unfused)
     if converter.problems:
         raise ValueError("PyTorch's state does not fit like:\n  " + "\n  ".join(converter.problems))
-    return jax.tree.map(_placed, like, fuse_like(like, converted))
+    return jax.tree.map(_placed, like, repack(like, converted))
 
 
 def _states_by_path(state_dict: Any, paths: Any) -> dict[str, Mapping[str, Any]]:
@@ -93,7 +90,7 @@ def _states_by_path(state_dict: Any, paths: Any) -> dict[str, Mapping[str, Any]]
 
 
 def _check_paths(states: Mapping[str, Mapping[str, Any]], like: Any) -> None:
-    moments = find(like, FactoredMomentsState)
+    moments = outermost(like, _has_factors)
     if not moments:
         raise ValueError("like holds no Adafactor state of optaxext. Pass presets.transformers().init(params), say.")
     known = [path for state in moments for path in (*state.rows, *state.full)]
@@ -176,25 +173,28 @@ class _Converter:
         step = max((own.step for own in self._within(tree).values()), default=None)
 
         def convert_node(node: Any) -> Any:
-            if isinstance(node, AdafactorState):
-                return node._replace(moments=self._moments(node.moments), momentum=self._momentum(node))
-            if isinstance(node, FactoredMomentsState):
+            if not (facts := _facts(node)).name:
+                return node
+            if _has_factors(node):
                 return self._moments(node)
-            if isinstance(node, GroupState):
-                steps = [own.step for own in self._within(node).values()]
-                return _at_step(node, max(steps, default=None))._replace(inner=self.convert(node.inner))
-            return _at_step(node, step)
+            if facts.clocks and facts.inner:  # a group, whose step is that of its own parameters
+                node = _at_step(node, max((own.step for own in self._within(node).values()), default=None))
+            elif facts.clocks or facts.restart:
+                node = _at_step(node, step)
+            if "momentum" in facts.mirrors:
+                node = node._replace(momentum=self._momentum(node))
+            return node._make((self.convert if facts.clocks and facts.inner else visit)(tuple(node)))
 
-        injected = type(optax.schedules.WrappedSchedule(optax.constant_schedule(0)).init())  # Optax does not export it
-        schedules = (optax.ScaleByScheduleState, ScaleByWarmupState, injected)
-        kinds: Any = (AdafactorState, FactoredMomentsState, GroupState, *schedules)
-        return replace(tree, kinds, convert_node)
+        def visit(part: Any) -> Any:
+            return jax.tree.map(convert_node, part, is_leaf=lambda node: bool(_facts(node).name))
+
+        return visit(tree)
 
     def _within(self, tree: Any) -> dict[str, _Imported]:
-        paths = (path for state in find(tree, FactoredMomentsState) for path in (*state.rows, *state.full))
+        paths = (path for state in outermost(tree, _has_factors) for path in (*state.rows, *state.full))
         return {path: self._imported[path] for path in paths if path in self._imported}
 
-    def _moments(self, state: FactoredMomentsState) -> FactoredMomentsState:
+    def _moments(self, state: Any) -> Any:
         imported = self._within(state)
         steps = {own.step: path for path, own in imported.items()}
         if len(steps) > 1:
@@ -206,12 +206,12 @@ class _Converter:
                     f'"{path}" is factored {"here" if path in state.rows else "in PyTorch"} only. '
                     "Use presets.transformers or presets.torch, which factor the last two axes of every matrix."
                 )
-        fields = (self._filled(name, getattr(state, name)) for name in ("rows", "cols", "full"))
-        return _at_step(FactoredMomentsState(state.count, *fields), max(steps, default=None))
+        fields = {name: self._filled(name, getattr(state, name)) for name in _FACTORS}
+        return _at_step(state._replace(**fields), max(steps, default=None))
 
-    def _momentum(self, state: AdafactorState) -> dict[str, Any]:
+    def _momentum(self, state: Any) -> dict[str, Any]:
         imported = self._within(state)
-        if state.momentum_before_rate:
+        if getattr(state, "momentum_before_rate", None):
             self.problems.append(
                 "like averages before the rate, as neither Adafactor of PyTorch's does. Use its preset."
             )
@@ -237,6 +237,14 @@ class _Converter:
                     "Check the order of paths, and whether transpose should select it."
                 )
         return filled
+
+
+def _facts(node: Any) -> Description:
+    return description_named(stored_name(node))
+
+
+def _has_factors(node: Any) -> bool:
+    return set(_FACTORS) <= set(_facts(node).mirrors)
 
 
 def _at_step(state: Any, step: int | None) -> Any:

@@ -19,7 +19,7 @@ from optaxext._tree.checks import check_count, check_range, is_traced
 from optaxext._tree.dtypes import Scalar, as_float, statistics_dtype
 
 
-@describes(mirrors=("rows", "cols", "full"))
+@describes(mirrors=("rows", "cols", "full"), first={"*": 0})
 class FactoredMomentsState(NamedTuple):
     """Second moments by parameter path. A leaf is in `rows` and `cols`, or in `full`."""
 

@@ -13,7 +13,7 @@ from optaxext._protocol.rule import Leaf, LeafRule, Slot, Slots, Stepped, from_r
 from optaxext._tree.dtypes import is_half, widen
 
 
-@describes(mirrors=("compensation",))
+@describes(mirrors=("compensation",), optional=True, first={"*": 0})
 class KahanSummationState(NamedTuple):
     """What each half-precision parameter has yet to receive, by path, in float32."""
 

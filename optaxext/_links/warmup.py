@@ -14,7 +14,12 @@ from optaxext._protocol.rule import Leaf, LeafRule, Slots, Stepped, from_rule
 from optaxext._tree.dtypes import Scalar, as_float
 
 
-@describes(metrics=lambda state: {"warmup/factor": state.factor, "warmup/complete": state.complete.astype(jnp.int32)})
+@describes(
+    metrics=lambda state: {"warmup/factor": state.factor, "warmup/complete": state.complete.astype(jnp.int32)},
+    optional=True,
+    first={"*": 0},
+    restart=("count", "factor", "complete"),
+)
 class ScaleByWarmupState(NamedTuple):
     """`factor` and `complete` describe the latest update, or step 0 before any."""
 

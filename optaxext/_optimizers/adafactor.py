@@ -30,7 +30,7 @@ from optaxext._tree.checks import (
 from optaxext._tree.dtypes import Scalar, as_float, statistics_dtype, update_dtype, widen
 
 
-@describes(mirrors=("momentum", "momentum_before_rate"), rate="learning_rate")
+@describes(mirrors=("momentum", "momentum_before_rate"), rate="learning_rate", first={"*": 0})
 class AdafactorState(NamedTuple):
     """Momentum is keyed by parameter path. Its two kinds differ by the step size, so each has a field of its own."""
 

@@ -30,6 +30,17 @@ class Description:
     notes: Callable[[Any, Mapping[str, Any]], Mapping[str, Mapping[str, Any]]] = lambda state, params: {}
     unpack: Callable[[Any], Any] | None = None  # gives the state that this one stores in another layout
     repack: Callable[[Any, Any], Any] | None = None  # gives this state, holding the values of an unpacked one
+    # For a restore into a changed optimizer. Here a string is a glob, of a field or of "field/path" within one.
+    whole: tuple[str, ...] = ()  # hold a tree that is neither an inner state nor kept by parameter
+    optional: bool = False  # it may start fresh in mid-run, as may any wrapper that keeps only scalars
+    first: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # what `init` fills in; the first match holds
+    clocks: tuple[str, ...] = ()  # the number of steps, for a schedule. Beside `mirrors`, `count` is that number too
+    restart: tuple[str, ...] = ()  # at zero, its schedules start again, and nothing else does
+    settings: tuple[str, ...] = ()  # come from the new optimizer
+    records: tuple[str, ...] = ()  # like `rate`, no later update reads them
+    layouts: tuple[str, ...] = ()  # each starts again if a setting changes its shapes
+    filled: tuple[str, ...] = ()  # how many micro-batches are in the open window
+    corrections: tuple[str, ...] = ()  # at zero, a bias correction starts again
 
 
 _by_type: dict[type, Description] = {}
@@ -45,6 +56,15 @@ def describes(name: str = "", **facts: Any) -> Callable[[type[State]], type[Stat
         return kind
 
     return register
+
+
+def describe_by_name(name: str, **facts: Any) -> None:
+    """Adds what checkpoints and importers need to know of another library's state, which it may not export."""
+    _by_name[name] = dataclasses.replace(description_named(name), name=name, **facts)
+
+
+def stored_name(state: Any) -> str:
+    return description_of(state).name or type(state).__name__
 
 
 def description_of(node: Any) -> Description:

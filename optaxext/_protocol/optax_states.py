@@ -5,7 +5,7 @@ from typing import Any
 
 import optax
 
-from optaxext._protocol.descriptions import describes
+from optaxext._protocol.descriptions import describe_by_name, describes
 from optaxext._tree.axes import Axes, layout_of
 from optaxext._tree.paths import Leaves
 
@@ -30,3 +30,31 @@ _STATES: dict[type, dict[str, Any]] = {
 
 for _kind, _facts in _STATES.items():
     describes(foreign=True, **_facts)(_kind)
+
+# Optax's containers of parameters.
+NOT_STATES = {"LookaheadParams", "SplitRealAndImaginaryArrays", "MaskedNode"}
+
+_ZEROS: dict[str, Any] = {"first": {"*": 0}}
+_ADAM = _ZEROS | {"mirrors": ("mu", "nu"), "corrections": ("count",)}
+_CLOCK = _ZEROS | {"clocks": ("count",)}
+_INJECTED = {"whole": ("hyperparams", "hyperparams_states"), "settings": ("hyperparams",), "optional": True}
+_STORED: dict[str, dict[str, Any]] = {
+    **dict.fromkeys(["ScaleByAdamState", "ScaleByBeliefState", "ScaleByNovogradState"], _ADAM),
+    **dict.fromkeys(["ZeroNansState", "ApplyEvery"], _ZEROS | {"optional": True}),
+    **dict.fromkeys(["ScaleByLionState", "MuonState"], _ZEROS | {"mirrors": ("mu",)}),
+    **dict.fromkeys(["FactoredState", "TraceState"], _ZEROS),
+    **dict.fromkeys(["ScaleByScheduleState", "WeightDecaySchedule", "WrappedScheduleState"], _CLOCK),
+    "ApplyIfFiniteState": {"first": {"last_finite": True, "*": 0}},
+    "InjectHyperparamsState": _INJECTED | {"clocks": ("count",)},
+    "InjectStatefulHyperparamsState": _INJECTED | {"clocks": ("count", "hyperparams_states/*/count")},
+    "MultiStepsState": _ZEROS | {"whole": ("skip_state",), "optional": True, "filled": ("mini_step",)},
+    "ScaleByAdanState": {"mirrors": ("m", "v", "n", "g"), "corrections": ("t",)},
+    "ScaleByAdemamixState": _ADAM | {"mirrors": ("m1", "m2", "nu")},
+    # Its running maximum would keep an overcorrected moment for ever, and is itself what the old parameters need.
+    "ScaleByAmsgradState": _ADAM | {"mirrors": ("mu", "nu", "nu_max"), "corrections": ("count", "mu", "nu")},
+    "ScaleByRmsWithCountState": _ADAM | {"mirrors": ("nu",)},
+    "ScaleByRStdDevWithCountState": _ADAM | {"first": {}},
+}
+
+for _name, _facts in _STORED.items():
+    describe_by_name(_name, **_facts)

@@ -28,6 +28,9 @@ from optaxext._tree.sharding import refuse_split, varying_axes
     inner=("inner",),
     metrics=lambda state: {"spikes/skipped": state.skipped},
     gate=lambda old, new: new.skipped == old.skipped,
+    optional=True,
+    first={"*_norms": BLANK, "*": 0},
+    layouts=("*_norms",),
 )
 class SkipSpikesState(NamedTuple):
     """The two windows of gradient norms are oldest first, with -1 where they hold none."""

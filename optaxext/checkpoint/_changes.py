@@ -1,7 +1,4 @@
-"""What a restore does where the optimizer has changed since the save: the rules for each type of state.
-
-Types go by name, as they do in the manifest.
-"""
+"""What a restore does where the optimizer has changed since the save, by what each state says of itself."""
 
 import collections
 from collections.abc import Mapping
@@ -9,44 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from optaxext._math.spikes import BLANK
 from optaxext.checkpoint._hosts import to_numpy
 from optaxext.checkpoint._keys import Key, Keyed
 from optaxext.checkpoint._values import Entry, is_abstract, misfit
 
 Saved = Mapping[Key, Entry]
-
-_INJECTED = ("InjectStatefulHyperparamsState", "InjectHyperparamsState")
-# Nothing that was learned is lost if one of these is added. Nor is it for any wrapper that keeps only scalars.
-_START_FRESH = {
-    *("AccumulateState", "SkipSpikesState", "GroupState", "PlateauState", "ScaleByWarmupState"),
-    *("KahanSummationState", "StochasticRoundingState", "MultiStepsState", "ZeroNansState", "ApplyEvery", *_INJECTED),
-}
-# They tell of the latest update, and no later one reads them.
-_RATE_RECORDS = (("GroupState", "learning_rate"), ("AdafactorState", "learning_rate"))
-# States whose `count` is read by a schedule, and then others whose `count` is the number of steps, best first.
-_SCHEDULE_CLOCKS = ("GroupState", "ScaleByScheduleState", "WeightDecaySchedule", *_INJECTED)
-_OTHER_CLOCKS = (
-    *("FactoredMomentsState", "FactoredState", "ScaleByAdamState", "ScaleByAmsgradState", "ScaleByBeliefState"),
-    *("ScaleByLionState", "ScaleByNovogradState", "ScaleByRmsWithCountState", "ScaleByAdemamixState", "MuonState"),
-)
-_START_AT_ZERO = {
-    *(_START_FRESH - {"PlateauState", "ScaleByWarmupState", *_INJECTED}),
-    *_OTHER_CLOCKS,
-    *("AdafactorState", "ScaleByScheduleState", "TraceState"),
-}
-_FIRST_VALUES = {
-    ("GroupState", "rate_scale"): 1.0,
-    ("GroupState", "multiplier"): 1.0,
-    ("SkipSpikesState", "accepted_norms"): BLANK,
-    ("SkipSpikesState", "rejected_norms"): BLANK,
-    ("ApplyIfFiniteState", "last_finite"): True,
-    ("ApplyIfFiniteState", "notfinite_count"): 0,
-    ("ApplyIfFiniteState", "total_notfinite"): 0,
-    ("ScaleByWarmupState", "count"): 0,
-    ("ScaleByWarmupState", "factor"): 0.0,
-    ("ScaleByWarmupState", "complete"): False,
-}
 
 
 def outdated(saved: Saved, leaves: Mapping[Key, Any]) -> set[Key]:
@@ -55,15 +19,16 @@ def outdated(saved: Saved, leaves: Mapping[Key, Any]) -> set[Key]:
     new: dict[Any, dict[Key, Any]] = collections.defaultdict(dict)
     for parts, source in ((old, saved), (new, leaves)):
         for key, value in source.items():
-            if part := _part(key):
+            if part := key.match([*key.facts.layouts, *key.facts.buffers]):
                 parts[key.owner, part][key] = tuple(getattr(value, "shape", ()))
     keys: set[Key] = set()
     for owner, part in {*old, *new}:
         before, after = old[owner, part], new[owner, part]
-        if part == "buffer" and before and not after:
+        if part in owner.facts.buffers and before and not after:
             # A window of 1 has no buffer, so it cannot go on with one that is half full.
-            keys |= {*before, *(key for key in leaves if key.owner == owner and key.field == "window")}
-        elif before != after and not (part == "buffer" and before):
+            window = [glob.partition("/")[0] for glob in owner.facts.filled]
+            keys |= {*before, *(key for key in leaves if key.owner == owner and key.field in window)}
+        elif before != after and not (part in owner.facts.buffers and before):
             keys |= {*before, *after}
     return keys
 
@@ -75,14 +40,19 @@ def newcomers(saved: Saved, like: Keyed) -> set[Key]:
 
     def is_new_wrapper(key: Key) -> bool:
         is_light = key.state in like.wrappers and key.owner not in with_arrays
-        return key.owner not in known and (key.state in _START_FRESH or is_light)
+        return key.owner not in known and (key.facts.optional or is_light)
 
-    return {key for key in leaves if key.state and (is_new_wrapper(key) or is_record(key) or _is_setting(key))}
+    def is_new_field(key: Key) -> bool:
+        is_own = key.owner in known and not key.facts.foreign and key.field not in key.facts.mirrors
+        return is_own and key not in saved
+
+    tests = (is_new_wrapper, is_new_field, is_record, _is_setting)
+    return {key for key in leaves if key.state and any(test(key) for test in tests)}
 
 
 def settings(saved: Saved, leaves: Mapping[Key, Any]) -> tuple[set[Key], list[str]]:
     """The keys whose values are settings, and so come from `like`; and a note of each that a user may have set."""
-    scheduled = {(key.owner, key.path.partition("/")[0]) for key in leaves if key.field == "hyperparams_states"}
+    scheduled = {(key.owner, key.path.partition("/")[0]) for key in leaves if key.match(key.facts.clocks)}
     values = {
         key: to_numpy(leaf)
         for key, leaf in leaves.items()
@@ -91,7 +61,7 @@ def settings(saved: Saved, leaves: Mapping[Key, Any]) -> tuple[set[Key], list[st
     # Settings that are all zero come from `zeros_like`, not from an optimizer.
     real = {key.owner for key, value in values.items() if value.any()}
     keys = {key for key in values if key.owner in real}
-    injected = [key for key in sorted(keys & saved.keys()) if key.state in _INJECTED]
+    injected = [key for key in sorted(keys & saved.keys()) if key.facts.foreign]
     scalars = [key for key in injected if saved[key].text and not values[key].ndim]
     shown = {
         key: [f"{np.asarray(own).item():g}" for own in (values[key], saved[key].inline_value())] for key in scalars
@@ -106,16 +76,10 @@ def settings(saved: Saved, leaves: Mapping[Key, Any]) -> tuple[set[Key], list[st
 
 def stand_in(key: Key, leaf: Any, saved: Saved) -> Entry | None:
     """A saved entry that says the same as this absent one: the group's step for a new schedule, or its latest rate."""
-    sources: list[tuple[str, str]] = []
-    is_nested_count = key.field == "hyperparams_states" and key.path.partition("/")[2] == "count"
-    if key.state in _SCHEDULE_CLOCKS and (key.field == "count" or is_nested_count):
-        sources = [(state, "count") for state in (*_SCHEDULE_CLOCKS, *_OTHER_CLOCKS)]
-    elif (key.state, key.field) in _RATE_RECORDS:
-        sources = list(_RATE_RECORDS)
-    for source in sources:
-        place = (key.root, key.group, *source)
-        found = [entry for own, entry in saved.items() if (own.root, own.group, own.state, own.field) == place]
-        if found:
+    for is_source in (_is_clock, _is_count) if key.match(key.facts.clocks) else (_is_rate,) if _is_rate(key) else ():
+        found = [entry for own, entry in saved.items() if own[:2] == key[:2] and is_source(own)]
+        # A group's own state is outermost, and so comes first.
+        if found := [entry for entry in found if entry.key.state == found[0].key.state]:
             agree = len(found) == 1 or all(entry.text and entry.text == found[0].text for entry in found)
             return found[0] if agree and not misfit(found[0], leaf) else None
     return None
@@ -123,35 +87,33 @@ def stand_in(key: Key, leaf: Any, saved: Saved) -> Entry | None:
 
 def first_value(key: Key) -> Any:
     """What `init` fills this leaf with, or None if only `init` knows."""
-    if (key.state, key.field) in _FIRST_VALUES:
-        return _FIRST_VALUES[key.state, key.field]
-    return 0 if key.state in _START_AT_ZERO else None
+    return key.facts.first.get(key.match(key.facts.first) or "")
 
 
 def is_record(key: Key) -> bool:
-    return (key.state, key.field) in _RATE_RECORDS or _part(key) == "readings"
+    return _is_rate(key) or bool(key.match(key.facts.records))
 
 
 def lost_windows(skipped: list[Entry]) -> list[str]:
     """A note of each half-filled accumulation window among entries that are not restored."""
-    sizes = (("AccumulateState", "window", "size"), ("MultiStepsState", "mini_step", ""))
     return [
         f'A half-filled window of {entry.inline_value()} micro-batches in group "{entry.key.group}" is lost.'
         for entry in skipped
-        if (entry.key.state, entry.key.field, entry.key.path) in sizes and entry.text and entry.inline_value()
+        if entry.key.match(entry.key.facts.filled) and entry.text and entry.inline_value()
     ]
 
 
+def _is_clock(key: Key) -> bool:
+    return key.field in key.facts.clocks
+
+
+def _is_count(key: Key) -> bool:
+    return key.field == "count" and bool(key.facts.mirrors)
+
+
+def _is_rate(key: Key) -> bool:
+    return key.field == key.facts.rate
+
+
 def _is_setting(key: Key) -> bool:
-    return (key.state, key.field) == ("PlateauState", "settings") or (
-        key.state in _INJECTED and key.field == "hyperparams"
-    )
-
-
-def _part(key: Key) -> str | None:
-    if key.state == "SkipSpikesState" and key.field.endswith("_norms"):
-        return "norms"
-    if key.state != "AccumulateState":
-        return None
-    first = key.field if key.field == "buffer" else key.path.partition("/")[0]
-    return first if first in ("buffer", "rule", "readings") else None
+    return key.field in key.facts.settings

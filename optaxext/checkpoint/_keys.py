@@ -2,23 +2,19 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterator, Mapping
+import fnmatch
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import optax
 
+from optaxext._protocol.descriptions import Description, description_named, description_of, is_described, stored_name
+from optaxext._protocol.optax_states import NOT_STATES
 from optaxext._tree.boxes import is_box, rebox, unbox
 from optaxext._tree.paths import Leaves, key_name
-from optaxext._wrappers.partition.transformation import PartitionState
 
 DEFAULT_GROUP = "default"
-
-# Optax's containers of parameters, which are not states.
-_NOT_STATES = {"LookaheadParams", "SplitRealAndImaginaryArrays", "MaskedNode"}
-# What these hold is neither an inner state nor kept by parameter.
-WHOLE_FIELDS = {"window", "progress", "settings", "hyperparams", "hyperparams_states", "skip_state"}
 
 
 class Key(NamedTuple):
@@ -35,6 +31,18 @@ class Key(NamedTuple):
     def owner(self) -> "Key":
         """The state that this leaf is part of."""
         return self._replace(field="", path="")
+
+    @property
+    def facts(self) -> Description:
+        return description_named(self.state)
+
+    @property
+    def is_per_parameter(self) -> bool:
+        return bool(self.state and self.path) and self.field not in self.facts.whole
+
+    def match(self, globs: Iterable[str]) -> str | None:
+        """The first of a description's globs that takes in this leaf."""
+        return next((glob for glob in globs if fnmatch.fnmatchcase(f"{self.field}/{self.path}/", f"{glob}/*")), None)
 
     def __str__(self) -> str:
         if not self.state:
@@ -83,8 +91,8 @@ class _Namer:
         self._repeats: collections.Counter[Key] = collections.Counter()
 
     def visit(self, node: Any, root: tuple[str, ...], groups: tuple[str, ...], *, in_chain: bool) -> None:
-        if isinstance(node, PartitionState | optax.PartitionState):
-            for name, inner in _children(node[0]):
+        if field := description_of(node).groups:
+            for name, inner in _children(getattr(node, field)):
                 self.visit(inner, root, groups if name == DEFAULT_GROUP else (*groups, name), in_chain=True)
         elif _is_state(node, in_chain):
             self._visit_state(node, root, groups)
@@ -97,11 +105,11 @@ class _Namer:
                 self.visit(child, (*root, name), groups, in_chain=False)
 
     def _visit_state(self, state: Any, root: tuple[str, ...], groups: tuple[str, ...]) -> None:
-        kind = Key("/".join(root), "/".join(groups) or DEFAULT_GROUP, type(state).__name__)
+        kind = Key("/".join(root), "/".join(groups) or DEFAULT_GROUP, stored_name(state))
         owner = kind._replace(repeat=self._repeats[kind])
         self._repeats[kind] += 1
         for field, value in zip(state._fields, state, strict=True):
-            if field not in WHOLE_FIELDS and (_is_inner(field) or _holds_state(value)):
+            if field not in kind.facts.whole and (field in kind.facts.inner or _is_inner(field) or _holds_state(value)):
                 self.wrappers.add(kind.state)
                 self.visit(value, root, groups, in_chain=True)
             else:
@@ -122,12 +130,13 @@ def _is_named_tuple(node: Any) -> bool:
 
 def _is_library_state(node: Any) -> bool:
     package = type(node).__module__.partition(".")[0]
-    return _is_named_tuple(node) and package in ("optax", "optaxext") and type(node).__name__ not in _NOT_STATES
+    is_known = is_described(node) or package in ("optax", "optaxext")
+    return _is_named_tuple(node) and is_known and type(node).__name__ not in NOT_STATES
 
 
 def _is_state(node: Any, in_chain: bool) -> bool:
     """A user's NamedTuple may be the state of their own transformation, or may hold a whole run."""
-    if not _is_named_tuple(node) or type(node).__name__ in _NOT_STATES:
+    if not _is_named_tuple(node) or type(node).__name__ in NOT_STATES:
         return False
     if _is_library_state(node):
         return True
@@ -141,6 +150,7 @@ def _is_link(node: Any) -> bool:
 
 
 def _is_inner(field: str) -> bool:
+    """By convention, for a state with no description."""
     return field in ("inner", "inner_state", "inner_opt_state", "base_state", "base_optimizer_state")
 
 

@@ -12,25 +12,12 @@ import numpy as np
 
 from optaxext.checkpoint._keys import Key
 
-# The fields to set to zero. These counts serve the bias correction alone: schedules have their own.
-_RESTARTED = {
-    "ScaleByAdamState": ("count",),
-    "ScaleByAdanState": ("t",),
-    "ScaleByAdemamixState": ("count",),
-    # Its running maximum would keep an overcorrected moment for ever, and is itself what the old parameters need.
-    "ScaleByAmsgradState": ("count", "mu", "nu"),
-    "ScaleByBeliefState": ("count",),
-    "ScaleByNovogradState": ("count",),
-    "ScaleByRmsWithCountState": ("count",),
-    "ScaleByRStdDevWithCountState": ("count",),
-}
-
 
 def restarted_corrections(values: Mapping[Key, Any], fresh: Collection[Key]) -> dict[Key, np.ndarray]:
     """What to put in place of some of `values`, of which those at `fresh` were not in the checkpoint."""
-    joined = {key.owner for key in fresh if key.state in _RESTARTED}
+    joined = {key.owner for key in fresh}
     return {
         key: np.zeros(value.shape, value.dtype)
         for key, value in values.items()
-        if key.owner in joined and key.field in _RESTARTED[key.state]
+        if key.owner in joined and key.field in key.facts.corrections
     }

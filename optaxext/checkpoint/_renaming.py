@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from optaxext._tree.paths import quote_paths
-from optaxext.checkpoint._keys import WHOLE_FIELDS, Key
+from optaxext.checkpoint._keys import Key
 
 
 def checked_rename(rename: Any) -> dict[str, str]:
@@ -38,8 +38,8 @@ class _Renamer:
         self._rename = rename
         self._plain = {key.path for key in wanted if not key.state}
         self._groups, self._roots = {key.group for key in wanted}, {key.root for key in wanted}
-        self._wanted_parameters = {key.path for key in wanted if _is_per_parameter(key)}
-        self._parameters = {key.path for key in saved if _is_per_parameter(key)}
+        self._wanted_parameters = {key.path for key in wanted if key.is_per_parameter}
+        self._parameters = {key.path for key in saved if key.is_per_parameter}
         # Where the parameters themselves sit: "params" for {"params": ..., "opt_state": ...}.
         splits = (split for key in saved if not key.state for split in _splits(key.path))
         self._tops = sorted({top for top, rest in splits if rest in self._parameters and top})
@@ -57,7 +57,7 @@ class _Renamer:
         group = key.group if key.group in self._groups else self._rename.get(key.group, key.group)
         root = self._apply(key.root)
         path = key.path
-        if _is_per_parameter(key):
+        if key.is_per_parameter:
             path = _unless_done(path, self._parameter_path(path), self._wanted_parameters)
         return key._replace(root=root if root in self._roots else key.root, group=group, path=path)
 
@@ -81,10 +81,6 @@ class _Renamer:
 def _unless_done(old: str, new: str, wanted: Collection[str]) -> str:
     """With {"a": "a/b"}, a path that an earlier restore has renamed still starts with the old prefix."""
     return old if old in wanted and new not in wanted else new
-
-
-def _is_per_parameter(key: Key) -> bool:
-    return bool(key.state and key.path) and key.field not in WHOLE_FIELDS
 
 
 def _splits(path: str) -> Iterator[tuple[str, str]]:

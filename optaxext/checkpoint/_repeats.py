@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Collection, Iterable
 
-from optaxext.checkpoint._keys import WHOLE_FIELDS, Key
+from optaxext.checkpoint._keys import Key
 
 # The parameter paths of each repeat of one type of state.
 Repeats = dict[int, set[str]]
@@ -33,7 +33,7 @@ def _repeats(keys: Iterable[Key]) -> dict[Key, Repeats]:
     for key in keys:
         if key.state:
             paths = kinds[kind_of(key)].setdefault(key.repeat, set())
-            paths.update([key.path] if key.path and key.field not in WHOLE_FIELDS else [])
+            paths.update([key.path] if key.is_per_parameter else [])
     return kinds
 
 

@@ -1,31 +1,30 @@
-"""A checkpoint holds no stacks, so that `fuse` can be added, removed or resized."""
+"""A checkpoint holds every state unpacked, so that `fuse` can be added, removed or resized."""
 
 from typing import Any
 
 import jax
 
-from optaxext._tree.states import find, replace
-from optaxext._wrappers.fuse.state import FuseState, fuse_like, unfuse
+from optaxext._protocol.descriptions import description_of, is_packed, outermost, repack, unpack
 from optaxext.checkpoint._hosts import to_numpy
 from optaxext.checkpoint._values import is_abstract, is_key
 
 
 def without_stacks(tree: Any) -> Any:
     """`tree` as it would be without `fuse`. Stacks are cut up on the host, where a slice needs no compiling."""
-    while find(tree, FuseState):
-        tree = _unfuse_outermost(tree)
-    return tree
+    return without_stacks(_unpack_outermost(tree)) if outermost(tree, is_packed) else tree
 
 
-def stacked_like(like: Any, unfused: Any) -> Any:
+def stacked_like(like: Any, unpacked: Any) -> Any:
     """The inverse of `without_stacks`. The stacks are still on the host."""
-    if not find(like, FuseState):
-        return unfused
-    return fuse_like(like, stacked_like(_unfuse_outermost(like), unfused))
+    return repack(like, stacked_like(_unpack_outermost(like), unpacked)) if outermost(like, is_packed) else unpacked
 
 
-def _unfuse_outermost(tree: Any) -> Any:
-    return unfuse(replace(tree, FuseState, lambda state: state._replace(stacks=jax.tree.map(_on_host, state.stacks))))
+def _unpack_outermost(tree: Any) -> Any:
+    def fetched(node: Any) -> Any:
+        own = [field for field in node._fields if field not in description_of(node).inner]
+        return node._replace(**{field: jax.tree.map(_on_host, getattr(node, field)) for field in own})
+
+    return unpack(jax.tree.map(lambda node: fetched(node) if is_packed(node) else node, tree, is_leaf=is_packed))
 
 
 def _on_host(stack: Any) -> Any:

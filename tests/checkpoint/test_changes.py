@@ -11,9 +11,9 @@ import pytest
 
 import optaxext as ox
 from optaxext._optimizers.adafactor import AdafactorState
+from optaxext._protocol.descriptions import unpack as unfuse
 from optaxext._tree.states import find
 from optaxext._wrappers.accumulate.transformation import AccumulateState
-from optaxext._wrappers.fuse.state import unfuse
 from tests.checkpoint.tools import abstract, assert_identical, saved, scrambled
 from tests.helpers import assert_close, assert_equal, random_tree
 

@@ -12,7 +12,8 @@ import numpy as np
 import optax
 
 import optaxext as ox
-from optaxext._wrappers.fuse.state import fuse_like, unfuse
+from optaxext._protocol.descriptions import repack as fuse_like
+from optaxext._protocol.descriptions import unpack as unfuse
 
 
 def fresh_run():

@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import optaxext as ox
-from optaxext._wrappers.fuse.state import fuse_like, unfuse
+from optaxext._protocol.descriptions import repack as fuse_like
+from optaxext._protocol.descriptions import unpack as unfuse
 from tests.helpers import assert_close, assert_equal, gradients_like, random_tree, train
 
 pytestmark = pytest.mark.lenient  # Optax's Adam needs it

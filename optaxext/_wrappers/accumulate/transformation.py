@@ -50,6 +50,12 @@ InnerStep = Callable[[Arrays, Any], tuple[Arrays, Any]]
     inner=("inner",),
     metrics=lambda state: progress_metrics(state.progress),
     gate=lambda old, new: new.progress.steps != old.progress.steps,
+    whole=("window", "progress"),
+    optional=True,
+    first={"*": 0},
+    records=("progress/readings",),
+    layouts=("window/rule", "progress/readings"),
+    filled=("window/size",),
 )
 class AccumulateState(NamedTuple):
     """`buffer` is keyed by parameter path. It means nothing while `window.weight` is 0."""

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from optaxext._protocol.descriptions import describes, repack, unpack
+from optaxext._protocol.descriptions import describes
 from optaxext._tree.boxes import rebox, unbox
 from optaxext._tree.paths import Leaves
 from optaxext._wrappers.fuse.stacks import Row, stack, take
@@ -62,9 +62,6 @@ def by_path(state: Any) -> dict[str, Any]:
 def _unstacked(state: FuseState) -> Any:
     treedef, nodes = read_leaves(state)
     return jax.tree.unflatten(treedef, map(take, nodes.values()))
-
-
-unfuse, fuse_like = unpack, repack
 
 
 def _row_paths(state: FuseState, name: str) -> list[str]:

@@ -50,7 +50,12 @@ class PlateauSettings(NamedTuple):
     cooldown: jax.Array
 
 
-@describes(metrics=lambda state: {"plateau/scale": state.scale, "plateau/bad_epochs": state.bad_epochs})
+@describes(
+    metrics=lambda state: {"plateau/scale": state.scale, "plateau/bad_epochs": state.bad_epochs},
+    whole=("settings",),
+    settings=("settings",),
+    optional=True,
+)
 class PlateauState(NamedTuple):
     scale: jax.Array
     best: jax.Array

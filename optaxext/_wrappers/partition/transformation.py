@@ -41,6 +41,10 @@ Factors = tuple[jax.Array, ...]
     inner=("inner",),
     rate="learning_rate",
     rate_factor=lambda state: jnp.where(state.count == 0, _next_multiplier(state), state.multiplier),
+    optional=True,
+    first={"rate_scale": 1, "multiplier": 1, "*": 0},
+    clocks=("count",),
+    restart=("count", "epoch"),
 )
 class GroupState(NamedTuple):
     """`learning_rate` and `multiplier` are those of the latest update; the rate is None for a ready optimizer."""
