@@ -10,6 +10,7 @@ from optaxext._inspect.describe import describe
 from optaxext._inspect.metrics import learning_rates, metrics
 from optaxext._inspect.report import Report
 from optaxext._inspect.shardings import state_shardings
+from optaxext._links.clip_by_history import clip_by_history
 from optaxext._links.clip_by_rms import clip_by_rms
 from optaxext._links.factored_moments import scale_by_factored_moments
 from optaxext._links.kahan import kahan_summation
@@ -44,6 +45,7 @@ __all__ = [
     "Rule",
     "accumulate",
     "adafactor",
+    "clip_by_history",
     "clip_by_rms",
     "describe",
     "end_epoch",

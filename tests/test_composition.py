@@ -8,6 +8,7 @@ import pytest
 
 import optaxext as ox
 from tests.helpers import assert_close, assert_equal, gradients_like, random_tree, train
+from tests.runs import temporary_bytes
 
 PLACES = {
     "group": lambda tx: ox.partition({"all": ox.Group(tx)}),
@@ -19,15 +20,6 @@ PLACES = {
 
 def rounded():
     return optax.chain(ox.adafactor(1e-3), ox.stochastic_rounding())
-
-
-def temporary_bytes(tx, params):
-    def step(params, state, grads):
-        updates, state = tx.update(grads, state, params)
-        return optax.apply_updates(params, updates), state
-
-    lowered = jax.jit(step, donate_argnums=(0, 1)).lower(params, jax.eval_shape(tx.init, params), params)
-    return lowered.compile().memory_analysis().temp_size_in_bytes
 
 
 @pytest.mark.lenient

@@ -44,6 +44,8 @@ TRANSFORMATIONS = {
     "presets.big_vision": lambda: ox.presets.big_vision(1e-2),
     "presets.bit_transformer": lambda: ox.presets.bit_transformer(lr=1e-2),
     "kahan_summation": ox.kahan_summation,
+    "kahan_summation-int8": lambda: ox.kahan_summation("int8"),
+    "clip_by_history": lambda: ox.clip_by_history(warmup_steps=1),
     "stochastic_rounding": ox.stochastic_rounding,
     "skip_spikes": lambda: ox.skip_spikes(optax.rmsprop(1e-2), window=4),
     "partition": lambda: groups(clip_norm=1.0),

@@ -5,11 +5,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import DTypeLike
 
 from optaxext._math.reads import Gradient
-from optaxext._math.rounding import compensated_step
+from optaxext._math.residues import step_with_byte, step_with_float
+from optaxext._math.rounding import even_noise, next_count
 from optaxext._protocol.descriptions import describes
 from optaxext._protocol.rule import Leaf, LeafRule, Slot, Slots, Stepped, from_rule
+from optaxext._tree.checks import check_choice
 from optaxext._tree.dtypes import is_half, widen
 
 
@@ -20,33 +23,52 @@ class KahanSummationState(NamedTuple):
     compensation: dict[str, jax.Array]
 
 
-def kahan_summation() -> optax.GradientTransformationExtraArgs:
+@describes(mirrors=("residue",))
+class ByteResidueState(NamedTuple):
+    """The same in one byte a weight. The count drives the dither with which that byte is rounded."""
+
+    count: jax.Array  # type: ignore[assignment]
+    residue: dict[str, jax.Array]
+
+
+def kahan_summation(dtype: DTypeLike | None = None) -> optax.GradientTransformationExtraArgs:
     """Carries the part of each update that a half-precision weight cannot take over to the next (Kahan, 1965).
 
     A bfloat16 weight of 1 ignores any update under about 0.002. With this link last in the chain, the weight stays
-    at the nearest number to the sum of all its updates. It keeps one float32 a half-precision weight; the updates of
-    wider parameters pass through.
+    at the nearest number to the sum of all its updates. The updates of wider parameters pass through.
 
     ```python
     import optax, optaxext as ox
 
     tx = optax.chain(ox.adafactor(1e-3), ox.kahan_summation())
     ```
+
+    Args:
+        dtype: Of what is kept for each half-precision weight. None is float32. "int8" keeps it to an 84th of the
+            weight's last place, and smaller updates on average.
     """
+    name = "float32" if dtype is None else dtype if isinstance(dtype, str) else getattr(dtype, "__name__", str(dtype))
+    check_choice("dtype", name, ("float32", "int8"))
+    slots = {"residue": Slot(dtype=jnp.int8)} if name == "int8" else {"compensation": Slot()}
     rule = LeafRule(
         "kahan_summation",
         _step,
-        scalars=lambda count: None,
-        state=KahanSummationState,
-        slots=lambda leaf: {"compensation": Slot()} if is_half(leaf) else {},
+        scalars=lambda count: count,
+        state=ByteResidueState if name == "int8" else KahanSummationState,
+        slots=lambda leaf: slots if is_half(leaf) else {},
         needs_params=True,
         needs_whole=lambda leaf: False,
+        next_count=next_count,
     )
     return from_rule(rule)
 
 
-def _step(update: Gradient, param: jax.Array, slots: Slots, leaf: Leaf, scalars: None) -> Stepped:
+def _step(update: Gradient, param: jax.Array, slots: Slots, leaf: Leaf, count: jax.Array) -> Stepped:
     if not is_half(leaf):
         return update.value, slots
-    step, owed = compensated_step(widen(param), update.value.astype(jnp.float32), slots["compensation"], leaf.dtype)
+    weight, wanted = widen(param), update.value.astype(jnp.float32)
+    if "residue" in slots:
+        step, residue = step_with_byte(weight, wanted, slots["residue"], even_noise(count, param.shape), leaf.dtype)
+        return step, {"residue": residue}
+    step, owed = step_with_float(weight, wanted, slots["compensation"], leaf.dtype)
     return step, {"compensation": owed}

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 
 from optaxext._math.reads import Gradient
-from optaxext._math.rounding import stochastic_step, stream_key, uniform_noise
+from optaxext._math.rounding import next_count, stochastic_step, stream_key, uniform_noise
 from optaxext._protocol.descriptions import describes
 from optaxext._protocol.rule import Leaf, LeafRule, Slots, Stepped, from_rule
 from optaxext._tree.checks import check_count
@@ -46,6 +46,7 @@ def stochastic_rounding(seed: int = 0) -> optax.GradientTransformationExtraArgs:
         state=StochasticRoundingState,
         needs_params=True,
         needs_whole=is_half,
+        next_count=next_count,
         for_path=lambda key, path, leaf: (key, np.uint32(zlib.crc32(path.encode()))) if is_half(leaf) else (),
     )
     return from_rule(rule)
@@ -54,5 +55,6 @@ def stochastic_rounding(seed: int = 0) -> optax.GradientTransformationExtraArgs:
 def _step(update: Gradient, param: jax.Array, slots: Slots, leaf: Leaf, words: tuple[jax.Array, ...]) -> Stepped:
     if not is_half(leaf):
         return update.value, slots
-    noise = uniform_noise(stream_key(*words), param.shape)
+    # Behind a barrier the path's word is no constant, so XLA:CPU compiles one kernel for all leaves of a shape.
+    noise = uniform_noise(stream_key(*jax.lax.optimization_barrier(words)), param.shape)
     return stochastic_step(widen(param), update.value.astype(jnp.float32), noise, leaf.dtype), slots

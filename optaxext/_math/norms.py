@@ -41,7 +41,27 @@ def global_norm(arrays: Sequence[jax.Array], factors: tuple[jax.Array, ...] = ()
         root = safe.sqrt(_total([(as_float(n) * (shrink / f)) ** 2 for n, f in zip(norms, shrinks, strict=True)]))
         return jnp.where(jnp.isfinite(root), jnp.minimum(root / shrink, jnp.finfo(root.dtype).max), root)
 
-    return branch(jnp.isfinite(plain), lambda: safe.sqrt(plain), rescaled)
+    # An accelerator takes both sums from one read, where a branch would need a second.
+    return lax.platform_dependent(
+        cpu=lambda: branch(jnp.isfinite(plain), lambda: safe.sqrt(plain), rescaled),
+        default=lambda: jnp.where(jnp.isfinite(plain), safe.sqrt(plain), rescaled()),
+    )
+
+
+def sum_squares(x: Gradient, axes: tuple[int, ...], reader: int) -> jax.Array:
+    """The sum of |x|^2 over `axes`. An accelerator scales the sums, so that they come from the read for the norm."""
+
+    def while_reading(array: jax.Array, *factors: jax.Array) -> jax.Array:
+        return jnp.sum(abs_square(*Gradient(array, factors).read(reader)), axes)
+
+    def afterwards(array: jax.Array, *factors: jax.Array) -> jax.Array:
+        plain, shrunk = while_reading(array), jnp.sum(abs_square(_shrunk(array)), axes)
+        restored = Gradient(jnp.asarray(1 / _shrink_factor(array), plain.dtype), factors).value
+        return jnp.where(jnp.isfinite(plain), Gradient(plain, factors * 2).value, shrunk * restored * restored)
+
+    if not x.factors:
+        return while_reading(x.array)
+    return lax.platform_dependent(x.array, *x.factors, cpu=while_reading, default=afterwards)
 
 
 def limit_norm(x: jax.Array, norm: jax.Array, limit: jax.Array) -> jax.Array:

@@ -1,7 +1,7 @@
 """Updates that land a narrow weight exactly on a number that its dtype holds.
 
 Everything stays in float32. A cast down and up again would not do: XLA may skip it to keep excess precision, and
-`lax.reduce_precision` flushes float16's subnormals, among which small weights live.
+`lax.reduce_precision` serves bfloat16 only, since it flushes float16's subnormals, among which small weights live.
 """
 
 import math
@@ -19,20 +19,20 @@ def compensated_step(
 ) -> tuple[jax.Array, jax.Array]:
     """The part of `update` plus what is `owed` that a weight of `dtype` can take, and what is owed after that."""
     wanted = update + owed
-    nearest, gap = _nearest(weight + wanted, dtype)
+    nearest, gap = nearest_and_gap(weight + wanted, dtype)
     step = nearest - weight
-    moves = _moves(weight, update)
+    moves = is_moving(weight, update)
     # Only a weight at the end of its range falls further short than one gap, and that debt could never be paid.
     return jnp.where(moves, step, update), jnp.where(moves, jnp.clip(wanted - step, -gap, gap), owed)
 
 
 def stochastic_step(weight: jax.Array, update: jax.Array, uniform: jax.Array, dtype: np.dtype) -> jax.Array:
     """A step to one of the two numbers of `dtype` around weight + update, whose expectation is `update`."""
-    nearest, gap = _nearest(weight + update, dtype)
+    nearest, gap = nearest_and_gap(weight + update, dtype)
     # Not (weight + update) - nearest: that sum has already lost the low bits of a small update.
     missed = update - (nearest - weight)
     target = nearest + jnp.where(uniform * gap < jnp.abs(missed), jnp.sign(missed) * gap, 0.0)
-    return jnp.where(_moves(weight, update), _saturate(target, dtype) - weight, update)
+    return jnp.where(is_moving(weight, update), _saturate(target, dtype) - weight, update)
 
 
 def stream_key(*words: jax.Array | np.uint32) -> jax.Array:
@@ -48,12 +48,29 @@ def uniform_noise(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 
     Unlike `jax.random`, which XLA:CPU runs as a loop over stored arrays, this fuses into the step that uses it.
     """
+    # The key enters twice, or two streams would be shifted copies of each other.
+    return _as_uniform(_scramble(_scramble(_indices(shape) + key) ^ key))
+
+
+def even_noise(count: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Like `uniform_noise`, but each entry moves on by the golden ratio a step, so rounding errors do not pile up."""
+    return _as_uniform(_indices(shape) * np.uint32(0xC13FA9A9) + count.astype(jnp.uint32) * np.uint32(0x9E3779B9))
+
+
+def _indices(shape: tuple[int, ...]) -> jax.Array:
     index = jnp.zeros(shape, jnp.uint32)
     for axis in range(len(shape)):
         index += lax.broadcasted_iota(jnp.uint32, shape, axis) * np.uint32(math.prod(shape[axis + 1 :]) % 2**32)
-    # The key enters twice, or two streams would be shifted copies of each other.
-    bits = _scramble(_scramble(index + key) ^ key)
+    return index
+
+
+def _as_uniform(bits: jax.Array) -> jax.Array:
     return (bits.astype(jnp.float32) + 0.5) * 2.0**-32
+
+
+def next_count(count: jax.Array) -> jax.Array:
+    """A count that stopped would repeat its noise for ever, so this one starts again."""
+    return (count + 1) & np.iinfo(np.int32).max
 
 
 def _scramble(word: jax.Array) -> jax.Array:
@@ -63,12 +80,14 @@ def _scramble(word: jax.Array) -> jax.Array:
     return word ^ (word >> 16)
 
 
-def _nearest(x: jax.Array, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
+def nearest_and_gap(x: jax.Array, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
     """The finite number of `dtype` that is nearest to `x`, and the gap between such numbers there."""
     x, narrow = _saturate(x, dtype), jnp.finfo(dtype)
     power_of_two = lax.bitcast_convert_type(lax.bitcast_convert_type(x, jnp.uint32) & _EXPONENT_BITS, jnp.float32)
     least_gap = max(float(narrow.smallest_subnormal), float(jnp.finfo(jnp.float32).tiny))
     gap = jnp.maximum(power_of_two * float(narrow.eps), least_gap)
+    if narrow.nexp == jnp.finfo(jnp.float32).nexp:
+        return lax.reduce_precision(x, narrow.nexp, narrow.nmant), gap
     return _round(x / gap) * gap, gap
 
 
@@ -86,6 +105,6 @@ def _saturate(x: jax.Array, dtype: np.dtype) -> jax.Array:
     return jnp.clip(x, -largest, largest)
 
 
-def _moves(weight: jax.Array, update: jax.Array) -> jax.Array:
+def is_moving(weight: jax.Array, update: jax.Array) -> jax.Array:
     """A zero update must change nothing, and one that is not finite must still show."""
     return (update != 0) & jnp.isfinite(update) & jnp.isfinite(weight)

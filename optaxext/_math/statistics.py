@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from optaxext._math import safe
+from optaxext._math.norms import sum_squares
 from optaxext._math.reads import (
     Gradient,
     abs_square,
@@ -75,8 +76,8 @@ def _sums(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Of g^2 in each row, of g^2 in each column, and of g^2 over the new C in each row."""
     scaled = Gradient(grad, factors)
-    row_sums = jnp.sum(abs_square(*scaled.read(0)), layout.cols)
-    col_sums = jnp.sum(abs_square(*scaled.read(1)), layout.rows)
+    row_sums = sum_squares(scaled, layout.cols, 0)
+    col_sums = sum_squares(scaled, layout.rows, 1)
     cols = average(cols, col_sums / count_over(grad, layout.rows), Normalizer(mix, eps))
     grad, col_factor = scaled.read(2, safe.rsqrt(cols))
     weighted = jnp.sum(abs_square(scale(grad, spread(col_factor, layout.col_axes, layout.axes))), layout.cols)

@@ -74,6 +74,7 @@ class LeafRule:
     needs_params: bool = False
     needs_whole: Callable[[Leaf], bool] = lambda leaf: True
     for_path: Callable[[Any, str, Leaf], Any] = lambda scalars, path, leaf: scalars
+    next_count: Callable[[jax.Array], jax.Array] = optax.safe_increment
     notes: Callable[[Leaf], Mapping[str, Any]] = lambda leaf: {}
 
 
@@ -125,7 +126,7 @@ def _update(rule: LeafRule, inputs: Inputs, state: Any, /, **_: Any) -> tuple[Sl
             slots[name][path] = new[name]
     if not fields:
         return updates, state
-    return updates, _assemble(rule.state, slots, None if count is None else optax.safe_increment(count), scalars)
+    return updates, _assemble(rule.state, slots, None if count is None else rule.next_count(count), scalars)
 
 
 @functools.lru_cache(maxsize=256)

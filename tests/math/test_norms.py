@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from optaxext._math.norms import all_finite, global_norm, limit_norm, rms
+from optaxext._math.norms import all_finite, global_norm, limit_factors, limit_norm, rms, sum_squares
+from optaxext._math.reads import Gradient
 from tests.helpers import assert_close
 
 jitted_norm, jitted_finite = jax.jit(global_norm), jax.jit(all_finite)
@@ -43,3 +44,12 @@ def test_leaves_of_one_shape_are_reduced_in_place(function):
 @pytest.mark.parametrize("shape", [(), (1, 1)])
 def test_the_norm_of_one_huge_number_is_that_number(shape):
     assert jax.jit(global_norm)([jnp.full(shape, 3e30, jnp.float32)]) == pytest.approx(3e30, rel=1e-6)
+
+
+@pytest.mark.parametrize("size", [1e-3, 1.0, 1e25, 3e37])
+def test_an_accelerators_way_to_clip_gives_the_same_sums(size, monkeypatch):
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *arrays, cpu, default: default(*arrays))
+    grad = np.float32(size * np.random.default_rng(0).uniform(-1, 1, (4, 6)))
+    factors = limit_factors(global_norm([jnp.asarray(grad)]), jnp.float32(0.5))
+    clipped = np.float64(grad) * min(1, 0.5 / np.linalg.norm(np.float64(grad)))
+    assert_close(sum_squares(Gradient(jnp.asarray(grad), factors), (1,), 0), np.sum(clipped**2, 1), atol=0)
