@@ -18,6 +18,8 @@ from optaxext._links.parameter_rms import scale_by_parameter_rms
 from optaxext._links.stochastic_rounding import stochastic_rounding
 from optaxext._links.warmup import scale_by_warmup
 from optaxext._optimizers.adafactor import adafactor
+from optaxext._step.report import StepReport, describe_step
+from optaxext._step.train_step import train_step
 from optaxext._tree.axes import Axes
 from optaxext._wrappers.accumulate.micro_batch import MicroBatch, Rule
 from optaxext._wrappers.accumulate.rules import AngleThreshold, GradientDirection, NoiseScale
@@ -43,11 +45,13 @@ __all__ = [
     "Plateau",
     "Report",
     "Rule",
+    "StepReport",
     "accumulate",
     "adafactor",
     "clip_by_history",
     "clip_by_rms",
     "describe",
+    "describe_step",
     "end_epoch",
     "fuse",
     "kahan_summation",
@@ -64,6 +68,7 @@ __all__ = [
     "skip_spikes",
     "state_shardings",
     "stochastic_rounding",
+    "train_step",
 ]
 
 # These bring in Orbax, YAML or Matplotlib, so they load on first use.

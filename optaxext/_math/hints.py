@@ -1,0 +1,18 @@
+"""Work that changes no value, and only tells XLA what to do first. `train_step` drops it, and gives its own order."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from optaxext._tree.dtypes import as_float
+
+
+@jax.jit
+def ordered_after(number: jax.Array, results: Any) -> jax.Array:
+    """`number`, which XLA cannot have before it has `results`."""
+    arrays = [leaf for leaf in jax.tree.leaves(results) if not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)]
+    return number + 0 * sum((as_float(jnp.any(array)) for array in arrays), as_float(0))
+
+
+ORDERING_HINT = ordered_after.__name__

@@ -1,0 +1,93 @@
+"""Where a training step's memory goes."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import optax
+
+from optaxext._step.plan import Plan
+from optaxext._step.train_step import Recipe
+from optaxext._tree.paths import quote_paths
+
+
+@dataclasses.dataclass(frozen=True)
+class StepReport:
+    """The compiler's figures for one device. Printing it gives a summary.
+
+    Attributes:
+        param_bytes: The parameters.
+        state_bytes: The optimizer's state.
+        temp_bytes: The temporaries: activations, and the gradients that are alive at one time.
+        peak_bytes: All arguments and the temporaries, and without donation the results too.
+        backward_passes: 1, and one more for each figure of the whole gradient that depends on the one before.
+        in_backward: The paths of the leaves that step inside the backward pass.
+        after_backward: The others, each with the reason. A leaf that no gradient moves is in neither.
+    """
+
+    param_bytes: int
+    state_bytes: int
+    temp_bytes: int
+    peak_bytes: int
+    backward_passes: int
+    in_backward: tuple[str, ...]
+    after_backward: dict[str, str]
+
+    def __str__(self) -> str:
+        sizes = {"Parameters": self.param_bytes, "Optimizer state": self.state_bytes, "Temporaries": self.temp_bytes}
+        lines = [f"{name:<16}{size:>18,} bytes" for name, size in (sizes | {"Peak": self.peak_bytes}).items()]
+        if self.param_bytes:
+            lines[-1] += f", {self.peak_bytes / self.param_bytes:.2f} times the parameters"
+        total = len(self.in_backward) + len(self.after_backward)
+        passes = (
+            "the backward pass" if self.backward_passes == 1 else f"the last of {self.backward_passes} backward passes"
+        )
+        lines.append(f"Leaves that step inside {passes}: {len(self.in_backward)} of {total}.")
+        for reason in dict.fromkeys(self.after_backward.values()):
+            first, *others = (path for path, own in self.after_backward.items() if own == reason)
+            lines.append(f"{first} {reason}" + (f" The same holds for {quote_paths(others)}." if others else ""))
+        return "\n".join(lines)
+
+
+def describe_step(
+    step: jax.stages.Wrapped, params: optax.Params, state: optax.OptState, /, *args: Any, **extra: Any
+) -> StepReport:
+    """Compiles a step from `train_step` for these arguments, which may be abstract, and runs nothing.
+
+    ```python
+    import jax, jax.numpy as jnp, optax, optaxext as ox
+
+    params, tx = {"kernel": jax.ShapeDtypeStruct((512, 512), jnp.float32)}, optax.adam(1e-3)
+    step = ox.train_step(lambda params, x: jnp.mean((x @ params["kernel"]) ** 2), tx)
+    report = ox.describe_step(step, params, jax.eval_shape(tx.init, params), jnp.ones((8, 512)))
+    assert report.param_bytes == 2**20 and report.in_backward == ("kernel",)
+    ```
+    """
+    recipe = getattr(step, "recipe", None)
+    if not isinstance(recipe, Recipe):
+        raise ValueError(
+            f"step must come from train_step, got {step!r}. For the plain step, pass it in_backward=False."
+        )
+    plans: list[Plan] = []
+    compiled = recipe.jitted(plans.append).lower(params, state, *args, **extra).compile()
+    memory, shardings = compiled.memory_analysis(), compiled.input_shardings[0]
+    results = 0 if recipe.donate else memory.output_size_in_bytes
+    return StepReport(
+        param_bytes=_bytes_on_one_device(params, shardings[0]),
+        state_bytes=_bytes_on_one_device(state, shardings[1]),
+        temp_bytes=memory.temp_size_in_bytes,
+        peak_bytes=memory.argument_size_in_bytes + memory.temp_size_in_bytes + results,
+        backward_passes=plans[0].backward_passes,
+        in_backward=plans[0].in_backward,
+        after_backward=plans[0].after_backward,
+    )
+
+
+def _bytes_on_one_device(tree: Any, shardings: Any) -> int:
+    def size(leaf: Any, sharding: jax.sharding.Sharding | None) -> int:
+        # An argument that the step never reads has no sharding in the compiled program.
+        kind, sharding = jax.typeof(leaf), sharding or getattr(leaf, "sharding", None)
+        return int(math.prod(sharding.shard_shape(kind.shape) if sharding else kind.shape) * kind.dtype.itemsize)
+
+    return sum(jax.tree.leaves(jax.tree.map(size, tree, shardings)))

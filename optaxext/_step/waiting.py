@@ -1,0 +1,64 @@
+"""Makes XLA finish some arrays before it starts on what reads others.
+
+Accelerators obey a barrier. XLA:CPU drops barriers before it fuses and schedules, so there a wait has to be a
+dependence on data, through a call that may not be inlined.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
+
+from optaxext._step.blocks import on_mesh_of
+from optaxext._step.graph import Op, Value
+from optaxext._tree.sharding import varying_axes
+
+
+def wait_op(values: Sequence[Value], first: Sequence[Value], outputs: Sequence[Value], cpu_only: bool = False) -> Op:
+    """An op whose `outputs` are the `values`, which exist only once those in `first` do."""
+    count = len(values)
+
+    def wait(*arrays: Any) -> Sequence[Any]:
+        held, others = list(arrays[:count]), arrays[count:]
+        # A value that is the same on all devices of a shard_map may not depend on one that is not.
+        common = frozenset.intersection(*map(varying_axes, held))
+        others = tuple(array for array in others if _is_numeric(array) and varying_axes(array) <= common)
+        if not others:
+            return held
+        elsewhere = (lambda same, _: same) if cpu_only else _behind_barrier
+        return lax.platform_dependent(held, others, cpu=_behind_probes, default=elsewhere)
+
+    return Op("wait", [*values, *first], list(outputs), function=wait)
+
+
+def apart(function: Callable[..., jax.Array], *arguments: Any) -> jax.Array:
+    """A call that XLA:CPU fuses neither with what made its arguments nor with what reads its result."""
+    return set_xla_metadata(jax.jit(function)(*arguments), inlineable="false")
+
+
+def _is_numeric(array: Any) -> bool:
+    return bool(jnp.size(array)) and jnp.issubdtype(jax.typeof(array).dtype, jnp.number)
+
+
+def _behind_barrier(values: list[Any], first: Sequence[Any]) -> list[Any]:
+    return lax.optimization_barrier((values, first))[0]
+
+
+def _behind_probes(values: list[Any], first: Sequence[Any]) -> list[Any]:
+    always = apart(_true_once_read, first)
+    return [jnp.where(always, value, jnp.zeros_like(value)) for value in values]
+
+
+def _true_once_read(arrays: Sequence[jax.Array]) -> jax.Array:
+    total = sum(map(_corner, arrays[1:]), _corner(arrays[0]))
+    return (total >= 0) | ~(total > 0)
+
+
+def _corner(array: jax.Array) -> jax.Array:
+    """One entry. An axis that is sharded explicitly cannot be indexed, so it is summed."""
+    limits = [size if names else 1 for size, names in zip(array.shape, jax.typeof(array).sharding.spec, strict=True)]
+    with on_mesh_of(array):
+        return jnp.sum(jnp.real(lax.slice(array, [0] * array.ndim, limits)).astype(jnp.float32))
