@@ -66,9 +66,9 @@ class Block:
         if op.name == "cond" and (platforms := op.params.get("branches_platforms")):
             pairs = zip(platforms, functions, strict=True)
             by_name = {name: function for names, function in pairs for name in names or ["default"]}
-            return lax.platform_dependent(*arguments[1:], **by_name)  # type: ignore[no-any-return]
+            return lax.platform_dependent(*arguments[1:], **by_name)
         if op.name == "cond":
-            return lax.switch(arguments[0], functions, *arguments[1:])  # type: ignore[no-any-return]
+            return lax.switch(arguments[0], functions, *arguments[1:])
         if op.name == "while":
             tested, fixed = op.params["cond_nconsts"], len(op.inputs) - len(op.outputs)
             return lax.while_loop(
@@ -87,7 +87,7 @@ class Block:
             last, stacks = lax.scan(body, first, rows, **scan_settings(op))
             return [*last, *stacks]
         # A jit stays one, since XLA may have been told not to inline it.
-        return (jax.jit(functions[0]) if op.name == "jit" else functions[0])(*arguments)  # type: ignore[no-any-return]
+        return (jax.jit(functions[0]) if op.name == "jit" else functions[0])(*arguments)
 
 
 def scan_settings(op: Op) -> dict[str, Any]:

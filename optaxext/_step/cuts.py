@@ -36,13 +36,17 @@ def find_cut(op: Op, wanted: Thread, blocks: int) -> Cut | None:
     """How to cut `op` into `blocks` so that the positions in `wanted` are cut along those axes, if it can be."""
     if op.equation is not None and effects(op.equation):
         return None
-    if op.name == "fence":
-        count = len(op.inputs)
-        cut = Cut({place % count + side: axis for place, axis in wanted.items() for side in (0, count)})
-    else:
-        cut = _through_programs(op, wanted, blocks) if _programs(op) else _through_primitive(op, wanted)
+    cut = _through_programs(op, wanted, blocks) if _programs(op) else _through_primitive(op, wanted)
     values = op.values
     return cut if cut and all(_divides(values[place], axis, blocks) for place, axis in cut.axes.items()) else None
+
+
+def block_source(op: Op, value: Value, axis: int, blocks: int) -> tuple[Op, Cut] | None:
+    """How to compute one block of `value`, a result of `op`, again. Loops cost too much for that."""
+    if op.name == "fence":
+        op = Op("copy", [op.inputs[op.outputs.index(value)]], [value], function=lambda same: [same])
+    cut = None if op.name in ("scan", "while") else find_cut(op, {op.values.index(value): axis}, blocks)
+    return None if cut is None else (op, cut)
 
 
 def _divides(value: Value, axis: int, blocks: int) -> bool:

@@ -44,7 +44,7 @@ class Op:
 
     @property
     def params(self) -> Mapping[str, Any]:
-        return {} if self.equation is None else self.equation.params  # type: ignore[no-any-return]
+        return {} if self.equation is None else self.equation.params
 
     @property
     def values(self) -> list[Value]:
@@ -57,7 +57,7 @@ class Op:
         names = source_info_util.current_name_stack() + source.name_stack
         with source_info_util.user_context(source.traceback, name_stack=names), self.equation.ctx.manager:
             results = primitive.bind(*arguments, **primitive.get_bind_params({**self.params, **changed}))
-        return results if primitive.multiple_results else [results]  # type: ignore[no-any-return]
+        return results if primitive.multiple_results else [results]
 
 
 @dataclasses.dataclass(eq=False)

@@ -11,13 +11,11 @@ from jax import lax
 from jax.extend.core import jaxpr_as_fun
 
 from optaxext._step.blocks import Block, on_mesh_of, scan_settings
-from optaxext._step.cuts import Cut, find_cut
+from optaxext._step.cuts import Cut, block_source
 from optaxext._step.graph import Graph, Op, Value, scan_parts
 from optaxext._step.threads import REDUCTIONS
 from optaxext._step.waiting import apart
 
-import os
-X=os.environ.get('X','')
 # A value's block along an axis, or with None the whole value.
 Part = tuple[Value, int | None]
 
@@ -61,19 +59,16 @@ class Loop:
         wanted: dict[Value, dict[int | None, None]] = {value: {0: None} for value in self._derived}
         steps = []
         for op in reversed(graph.ops):
-            cuts = [self._moved.cuts[op]] if op in self._moved.cuts else []
-            for place, value in enumerate(op.outputs, len(op.inputs)):
-                if value in self._moved.axes or op.name in ("scan", "while"):
-                    continue
-                for axis in [axis for axis in wanted.get(value, ()) if axis is not None]:
-                    if cut := find_cut(op, {place: axis}, self._count):
+            own = [(op, self._moved.cuts[op])] if op in self._moved.cuts else []
+            for value in op.outputs:
+                for axis in [] if value in self._moved.axes else list(wanted.get(value, ())):
+                    if axis is not None and (step := block_source(op, value, axis, self._count)):
                         del wanted[value][axis]
-                        cuts.append(cut)
-            for cut in cuts:
-                steps.append((op, cut))
-                for place, value in enumerate(op.inputs):
-                    if op.name != "fence" or place in cut.axes:
-                        wanted.setdefault(value, {})[cut.axes.get(place)] = None
+                        own.append(step)
+            for each, cut in own:
+                for place, value in enumerate(each.inputs):
+                    wanted.setdefault(value, {})[cut.axes.get(place)] = None
+            steps += own
         return steps[::-1], [value for value, axes in wanted.items() if axes and value not in self._moved.axes]
 
     def _run(self, indices: jax.Array, *arguments: Any) -> list[Any]:
@@ -83,7 +78,7 @@ class Loop:
         rows = [None if value in self._derived else whole[value] for value in self._scan.inputs[constants + carries :]]
 
         def body(carry: Any, row: Any) -> tuple[Any, Any]:
-            return self._trip(whole, Block(row[0], self._count), *carry, row[1])
+            return self._trip(whole, Block(row[0], self._count), carry[0], carry[1], row[1])
 
         (last, overwritten), (kept, stacked, partial) = lax.scan(
             body, (first, [whole[home] for home in self._homes.values()]), (indices, rows), **scan_settings(self._scan)
@@ -106,13 +101,8 @@ class Loop:
 
         def run(steps: Sequence[tuple[Op, Cut]]) -> None:
             for op, cut in steps:
-                count = len(op.inputs)
-                if op.name == "fence":
-                    pairs = [(place, axis) for place, axis in cut.axes.items() if place < count]
-                    parts.update({(op.outputs[place], axis): part(op.inputs[place], axis) for place, axis in pairs})
-                    continue
                 results = block.run(op, cut, [part(value, cut.axes.get(at)) for at, value in enumerate(op.inputs)])
-                for place, (value, result) in enumerate(zip(op.outputs, results, strict=True), count):
+                for place, (value, result) in enumerate(zip(op.outputs, results, strict=True), len(op.inputs)):
                     parts.setdefault((value, cut.axes.get(place)), result)
 
         run([step for step in self._steps if step[0] not in self._moved.cuts])
@@ -124,11 +114,8 @@ class Loop:
         parts.update({(value, 0): lax.expand_dims(layer, (0,)) for value, layer in layers.items() if value in axes})
         run([step for step in self._steps if step[0] in self._moved.cuts])
 
-        def cut_axis(value: Value) -> int:
-            return axes[value] or 0
-
-        new = [part(v, axes[v]) for v in self._homes]
-        held = [block.write(array, n, cut_axis(v)) for v, n, array in zip(self._homes, new, held, strict=True)]
+        pairs = zip(self._homes, held, strict=True)
+        held = [block.write(array, part(value, axes[value]), axes[value] or 0) for value, array in pairs]
         kept = [layer for value, layer in layers.items() if value not in axes]
         stacked = [part(value, axes[value]) for value in self._stacked]
         return (results[:carries], held), (kept, stacked, [part(op.outputs[0], None) for op in self._partial])
@@ -138,7 +125,7 @@ class Loop:
             return jnp.moveaxis(blocks, 0, self._moved.axes[value] or 0).reshape(value.shape)
 
 
-def _read_once(block: Block, array: jax.Array, axis: int) -> jax.Array:
+def _read_once(block: Block, array: Any, axis: int) -> jax.Array:
     """XLA:CPU would repeat the read wherever it is used, also after the write, and so have to copy the whole stack."""
     read = functools.partial(block.read, axis=axis)
     return lax.platform_dependent(array, cpu=functools.partial(apart, read), default=read)

@@ -27,7 +27,8 @@ class Stack:
 
 def open_model(graph: Graph, seed: Value) -> None:
     """Opens the model's calls, and marks the backward pass, which is all that lies between `seed` and a gradient."""
-    backward, optimizing = {seed}, set()
+    backward = {seed}
+    optimizing: set[Value] = set()
 
     def visit(op: Op) -> Graph | None:
         is_backward = not backward.isdisjoint(op.inputs)
@@ -116,7 +117,11 @@ def _passed_through(op: Op) -> dict[Value, Value]:
     for branch in (Graph.of(jaxpr, op.inputs[1:]) for jaxpr in op.params["branches"]):
         branch.expand(lambda each: Graph([], [], each.inputs) if each.name == "optimization_barrier" else None)
         origins.append(branch.results)
-    return {value: first for value, first, *rest in zip(op.outputs, *origins, strict=True) if first in op.inputs and set(rest) <= {first}}
+    return {
+        value: first
+        for value, first, *rest in zip(op.outputs, *origins, strict=True)
+        if first in op.inputs and set(rest) <= {first}
+    }
 
 
 def _bypassed(op: Op, sources: Mapping[Value, Value]) -> Graph:

@@ -37,7 +37,9 @@ def order(graph: Graph, params: Mapping[str, Value], leaves: Collection[str], ho
         if (leaf := str(work.gradient.leaf)) not in shared:
             own = [op for op in readers.get(params[leaf], []) if op.turn == work.turn]
             ready.setdefault(max([producers[work.gradient.inputs[0]], *own], key=places.__getitem__), []).append(work)
-            _write_last(graph, work, [value for op in own if op.name in _PRODUCTS for value in op.outputs], params[leaf])
+            _write_last(
+                graph, work, [value for op in own if op.name in _PRODUCTS for value in op.outputs], params[leaf]
+            )
     _insert_waits(graph, ready, _LEAST_SHARE * sum(value.nbytes for value in params.values()))
     return shared
 

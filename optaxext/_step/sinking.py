@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 import jax
 import jax.numpy as jnp
 
-from optaxext._step.cuts import Cut, find_cut
+from optaxext._step.cuts import Cut, block_source, find_cut
 from optaxext._step.graph import Graph, Op, Value, scan_parts
 from optaxext._step.loops import Loop, Moved
 from optaxext._step.waiting import wait_op
@@ -15,7 +15,7 @@ from optaxext._step.waiting import wait_op
 
 @dataclasses.dataclass(frozen=True)
 class Obstacle:
-    """The op that needs a leaf's whole stack. `is_early` if it could run on blocks, but for a value that comes later."""
+    """The op that needs a leaf's whole stack. `is_early` if only a value that comes later keeps it out of the loop."""
 
     name: str
     is_early: bool
@@ -116,17 +116,14 @@ class _Search:
 
 def _from_parameters(graph: Graph, scan: Op, params: Collection[Value]) -> list[Value]:
     """The scanned inputs whose layers are made from the same layers of a parameter."""
-    producers = graph.producers()
+    producers, count = graph.producers(), scan.params["length"]
 
     @functools.cache
     def is_derived(value: Value, axis: int) -> bool:
-        op = producers.get(value)
-        if op is None or op.name in ("scan", "while"):
+        if value not in producers or (source := block_source(producers[value], value, axis, count)) is None:
             return value in params
-        cut = find_cut(op, {op.values.index(value): axis}, scan.params["length"])
-        return cut is not None and any(
-            is_derived(op.inputs[at], cut.axes[at]) for at in cut.axes if at < len(op.inputs)
-        )
+        op, cut = source
+        return any(is_derived(each, cut.axes[place]) for place, each in enumerate(op.inputs) if place in cut.axes)
 
     return [value for value in scan.inputs[sum(scan_parts(scan)) :] if is_derived(value, 0)]
 

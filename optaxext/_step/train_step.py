@@ -12,7 +12,7 @@ import optax
 from jax.ad_checkpoint import checkpoint_name
 from jax.interpreters import partial_eval
 
-from optaxext._protocol.inputs import as_transformation
+from optaxext._protocol.wrapping import as_transformation
 from optaxext._step import reasons
 from optaxext._step.graph import Graph, effects
 from optaxext._step.opening import GRADIENT_PREFIX
@@ -124,7 +124,7 @@ class Recipe:
         return Plan((), dict.fromkeys(leaves.arrays, reason), stuck=tuple(leaves.arrays))
 
     def _plain(self, args: Sequence[Any], extra: dict[str, Any], params: Any, state: Any, seed: Any) -> Any:
-        """With a `seed`, which is 1, a trace shows the backward pass as what follows from it, and names each gradient."""
+        """A `seed`, which is 1, marks the backward pass in a trace as all that follows from it."""
 
         def loss(params: Any) -> tuple[Any, Any]:
             output = self.loss_fn(params, *args)

@@ -110,6 +110,21 @@ def test_emit_hands_a_non_finite_micro_batch_to_inner_at_once(rule):
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state))
 
 
+@pytest.mark.parametrize("rule", [3, ox.GradientDirection(alpha=1e6, max_batches=3)])
+def test_restart_empties_the_window_and_keeps_the_state_finite(rule):
+    seen, state = feed(
+        mean_of(rule, on_nonfinite="restart"), [100, np.nan, 1, 2, 6, 5, np.inf], flush=[False] * 6 + [True]
+    )
+    np.testing.assert_allclose(seen, [0, 0, 0, 0, 3, 0, 0])
+    assert counts(state, "skipped", "steps") == [2, 1]
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state))
+
+
+def test_restart_keeps_the_window_through_a_micro_batch_without_a_usable_weight():
+    seen, _ = feed(mean_of(2, on_nonfinite="restart"), [1, np.nan, 50, 3], weight=[1.0, 0.0, np.nan, 1.0])
+    assert seen == [0, 0, 0, 2]
+
+
 def test_a_thousand_bfloat16_ones_have_the_mean_one():
     tx, ones = mean_of(1024), {"w": jnp.ones(3, jnp.bfloat16)}
     _, updates = jax.lax.scan(lambda state, _: tx.update(ones, state, ones)[::-1], tx.init(ones), length=1024)

@@ -53,7 +53,7 @@ class MicroBatch:
 class Rule(Protocol):
     """Decides when `accumulate` closes a window. Any object with these two pure methods is a rule.
 
-    Two more are optional: `close(state) -> state` runs whenever a window closes, for whatever reason, and
+    Two more are optional: `close(state) -> state` runs whenever a window closes or restarts, and
     `metrics(state) -> {name: scalar}` is reported under "accumulate/".
 
     ```python

@@ -71,7 +71,7 @@ def accumulate(
     rule: int | optax.Schedule | Rule,
     *,
     ignore: "Selector | None" = None,
-    on_nonfinite: Literal["skip", "emit"] = "skip",
+    on_nonfinite: Literal["skip", "restart", "emit"] = "skip",
     axis_name: Hashable | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Returns zero updates until a window of micro-batches closes, then runs `inner` once on their weighted mean.
@@ -94,8 +94,9 @@ def accumulate(
         rule: A number of micro-batches, a schedule of closed windows that gives one, or a `Rule`, such as
             `AngleThreshold`, `GradientDirection` or `NoiseScale`.
         ignore: A selector. Its leaves get no buffer, count in neither the rule nor the guard, and reach `inner` as 0.
-        on_nonfinite: "skip" drops and counts a non-finite micro-batch. "emit" closes the window on it, so that a loss
-            scaler inside sees it.
+        on_nonfinite: "skip" drops and counts a non-finite micro-batch. "restart" drops its window with it, which
+            lets `train_step` add each layer's gradient at once. "emit" closes the window on it, so that a loss scaler
+            inside sees it.
         axis_name: The `pmap` or `shard_map` axis, or axes, along which each device has gradients of its own. The
             window closes when all agree, and only then are gradients summed across them.
     """
@@ -104,7 +105,7 @@ def accumulate(
     decider = _as_rule(rule)
     if ignore is not None:
         check_selector("ignore", ignore)
-    check_choice("on_nonfinite", on_nonfinite, ("skip", "emit"))
+    check_choice("on_nonfinite", on_nonfinite, ("skip", "restart", "emit"))
     axes = () if axis_name is None else tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
 
     def watched(leaves: Mapping[str, Any]) -> list[str]:
@@ -130,7 +131,9 @@ def accumulate(
 
         k = optax.safe_increment(window.size)
         batch = MicroBatch(k, progress.steps, as_weight(weight), window.weight, grads, means)
-        verdict = judge(decider, window, batch, as_flag("flush", flush), emit=on_nonfinite == "emit", axes=axes)
+        verdict = judge(decider, window, batch, as_flag("flush", flush), on_nonfinite=on_nonfinite, axes=axes)
+        if on_nonfinite == "restart":  # the state stays finite, although the window is lost
+            grads = {path: jnp.where(jnp.isfinite(grad), grad, 0) for path, grad in grads.items()}
         means = {path: add_to_mean(means[path], grads[path], verdict.share, verdict.counts) for path in grads}
 
         def step(means: Arrays, inner_state: Any) -> tuple[Arrays, Any]:

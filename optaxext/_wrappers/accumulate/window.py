@@ -13,6 +13,7 @@ import optax
 from jax import lax
 
 from optaxext._math.control import choose
+from optaxext._math.hints import ordered_after
 from optaxext._math.norms import all_finite
 from optaxext._tree.checks import check_range, is_traced
 from optaxext._tree.dtypes import as_float
@@ -44,9 +45,10 @@ class Window(NamedTuple):
 class Verdict(NamedTuple):
     """What becomes of one micro-batch."""
 
-    counts: jax.Array  # on this device
+    counts: jax.Array  # whether this device adds it to its buffer
     share: jax.Array  # of this device's mean
     closes: jax.Array
+    restarts: jax.Array  # the window ends without a step
     dropped: jax.Array
     accepted: jax.Array
     window: Window  # with this micro-batch in it
@@ -75,7 +77,7 @@ def as_weight(weight: Any) -> jax.Array:
 
 
 def judge(
-    rule: Rule, window: Window, batch: MicroBatch, flush: Any, *, emit: bool, axes: tuple[Hashable, ...]
+    rule: Rule, window: Window, batch: MicroBatch, flush: Any, *, on_nonfinite: str, axes: tuple[Hashable, ...]
 ) -> Verdict:
     """Guards the micro-batch, asks the rule, and lets the devices vote."""
     has_weight = (batch.weight > 0) & jnp.isfinite(window.weight + batch.weight)
@@ -85,18 +87,26 @@ def judge(
     is_done, observed = ask(rule, window.rule, dataclasses.replace(batch, weight=weight))
     objects = has_weight & ~is_done
 
-    votes = [has_weight, is_bad, ~has_weight & (batch.weight != 0), objects, flush, window.size > 0]
+    has_bad_weight = ~has_weight & (batch.weight != 0)
+    votes = [has_weight, is_bad, has_bad_weight, objects, flush, window.size > 0]
     any_weight, any_bad, any_bad_weight, any_objects, any_flush, was_open = _anywhere(votes, axes)
-    dropped = any_bad_weight | (any_bad & (not emit))
+    dropped = any_bad_weight | (any_bad & (on_nonfinite != "emit"))
     accepted = any_weight & ~dropped
     counts = accepted & has_weight
     closes = (accepted & (any_bad | ~any_objects)) | (any_flush & (accepted | was_open))
+    restarts, adds = jnp.zeros((), bool), counts
+    if on_nonfinite == "restart":
+        # The buffer takes the gradient unseen, so this must not depend on it, even by way of a shared vote.
+        adds = has_weight & ~_anywhere([has_bad_weight], axes)[0]
+        restarts = any_bad & ~any_bad_weight & was_open
+        closes &= ~restarts
 
     total = window.weight + weight
     rule_state = choose(counts & ~any_bad, observed, window.rule)
     new = Window(jnp.where(accepted, batch.k, window.size), jnp.where(counts, total, window.weight), rule_state)
-    share = jnp.where(window.weight > 0, weight / total, 1)
-    return Verdict(counts, share + _zero_after(is_done, observed), closes, dropped, accepted, new)
+    # Unless the buffer's overwrite waits for the rule, XLA copies the buffer.
+    share = ordered_after(jnp.where(window.weight > 0, weight / total, 1), (is_done, observed))
+    return Verdict(adds, share, closes, restarts, dropped, accepted, new)
 
 
 def advance(rule: Rule, verdict: Verdict, progress: Progress, axes: tuple[Hashable, ...]) -> tuple[Window, Progress]:
@@ -108,7 +118,7 @@ def advance(rule: Rule, verdict: Verdict, progress: Progress, axes: tuple[Hashab
     window, closes = verdict.window, verdict.closes
     windows = jnp.where(closes, jnp.concatenate([window.size[None], progress.windows[:-1]]), progress.windows)
     closed = tell_closed(rule, window.rule)
-    window = choose(closes, Window(jnp.zeros_like(window.size), as_float(0), closed), window)
+    window = choose(closes | verdict.restarts, Window(jnp.zeros_like(window.size), as_float(0), closed), window)
     return window, Progress(
         steps=count(progress.steps, closes),
         batches=count(progress.batches, verdict.accepted),
@@ -142,10 +152,3 @@ def _readings(rule: Rule, state: Any, axes: tuple[Hashable, ...]) -> dict[str, j
     own: Mapping[str, Any] = rule.metrics(state) if hasattr(rule, "metrics") else {}
     readings = {name: jnp.copy(as_float(value)) for name, value in own.items()}
     return lax.pmean(device_local(readings, axes), axes) if axes and readings else readings
-
-
-def _zero_after(*results: Any) -> jax.Array:
-    """A 0 that XLA cannot have before `results`. Unless the buffer's overwrite waits for the rule, it is copied."""
-    leaves = map(jnp.asarray, jax.tree.leaves(results))
-    numbers = [leaf for leaf in leaves if not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)]
-    return 0 * sum((as_float(jnp.any(leaf)) for leaf in numbers), as_float(0))
