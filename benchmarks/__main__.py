@@ -42,8 +42,8 @@ def main() -> int:
     results = {}
     for name in arguments.races or RACES:
         results[name] = RACES[name](arguments.rounds)
-        print(f"\n{name}: {RACES[name].__doc__}\n\n{_table(results[name])}", flush=True)
-    report = {"machine": _machine(), "races": results, "targets": verdicts(results)}
+        print(f"\n{name}: {RACES[name].__doc__}\n\n{table(results[name])}", flush=True)
+    report = {"machine": machine(), "races": results, "targets": verdicts(results)}
     print("", *map(_verdict_line, report["targets"]), "", json.dumps(report), sep="\n")
     if arguments.json:
         arguments.json.write_text(json.dumps(report, indent=1) + "\n")
@@ -54,7 +54,7 @@ def main() -> int:
     return int(arguments.check and not all(target["met"] for target in report["targets"]))
 
 
-def _table(figures: Figures) -> str:
+def table(figures: Figures) -> str:
     baseline = next(iter(figures.values())).get("step_ms")
     rows = {name: own | ({"speed": baseline / own["step_ms"]} if baseline else {}) for name, own in figures.items()}
     keys = [key for key in _COLUMNS if any(key in own for own in rows.values())]
@@ -78,7 +78,7 @@ def _verdict_line(target: Mapping[str, Any]) -> str:
     )
 
 
-def _machine() -> dict[str, str]:
+def machine() -> dict[str, str]:
     device = jax.devices()[0].device_kind
     if jax.default_backend() == "cpu":
         info = pathlib.Path("/proc/cpuinfo")

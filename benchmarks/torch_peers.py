@@ -1,4 +1,4 @@
-"""PyTorch's and Hugging Face's Adafactor, where they are installed and can use the device that JAX does."""
+"""PyTorch's and Hugging Face's optimizers, where they are installed and can use the device that JAX does."""
 
 import importlib.util
 from collections.abc import Callable
@@ -11,14 +11,32 @@ from benchmarks.timing import Contender, random_arrays
 from benchmarks.workloads import Shapes
 
 
-def torch_peers(shapes: Shapes, rate: float) -> dict[str, Contender]:
+def torch_device() -> str | None:
+    """PyTorch's name for JAX's default device, if it is installed and can use that."""
     if importlib.util.find_spec("torch") is None:
-        return {}
+        return None
     import torch
 
-    device = {"cpu": "cpu", "gpu": "cuda" if torch.cuda.is_available() else None}.get(jax.default_backend())
-    if device is None:
+    return {"cpu": "cpu", "gpu": "cuda" if torch.cuda.is_available() else None}.get(jax.default_backend())
+
+
+def stepper(step: Callable[[], Any], device: str) -> Contender:
+    """A contender that waits for each `step`."""
+    import torch
+
+    def run() -> None:
+        step()
+        if device == "cuda":
+            torch.cuda.synchronize()
+
+    return Contender(run)
+
+
+def torch_peers(shapes: Shapes, rate: float, *, fused: bool = False) -> dict[str, Contender]:
+    """With `fused`, the forms that PyTorch has for GPUs, and its AdamW and SGD too."""
+    if (device := torch_device()) is None:
         return {}
+    import torch
 
     def contender(build: Callable[[list[Any]], Any]) -> Contender:
         weights, grads = (
@@ -27,15 +45,14 @@ def torch_peers(shapes: Shapes, rate: float) -> dict[str, Contender]:
         )
         for weight, grad in zip(weights, grads, strict=True):
             weight.grad = grad
-        optimizer = build(weights)
+        return stepper(build(weights).step, device)
 
-        def run() -> None:
-            optimizer.step()
-            if device == "cuda":
-                torch.cuda.synchronize()
-
-        return Contender(run)
-
+    if fused:
+        return {
+            "torch.optim.AdamW, fused": contender(lambda weights: torch.optim.AdamW(weights, rate, fused=True)),
+            "torch.optim.SGD, fused": contender(lambda weights: torch.optim.SGD(weights, rate, fused=True)),
+            "torch.optim.Adafactor, foreach": contender(lambda own: torch.optim.Adafactor(own, rate, foreach=True)),
+        }
     peers = {"torch.optim.Adafactor": contender(lambda weights: torch.optim.Adafactor(weights, lr=rate))}
     if importlib.util.find_spec("transformers") is not None:
         from transformers.optimization import Adafactor
