@@ -75,7 +75,7 @@ def main() -> int:
         "races": {},
         "pallas_speedups": {},
     }
-    print(f"{report['machine']['device']}: {report['kernel']}", flush=True)
+    print(f"{report['machine']['device']} ({report['kind']}): {report['kernel']}", flush=True)
     path = options.json
     if path is None and not (options.quick or options.only):
         path = ROOT / "benchmarks" / "results" / (re.sub(r"\W+", "_", report["machine"]["device"].lower()) + ".json")

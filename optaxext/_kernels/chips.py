@@ -25,9 +25,11 @@ class Chip(NamedTuple):
 
 
 def default_chip() -> Chip:
-    """The chip on which a jitted function runs unless its arguments say otherwise."""
-    device = get_default_device()
-    return find_chip(_platform_of(device), [device])
+    """The chip that the current mesh names, or else the default device."""
+    device, abstract = get_default_device(), jax.sharding.get_abstract_mesh().abstract_device
+    if abstract is None or abstract.device_kind == device.device_kind:
+        return _chip_of(device)
+    return find_chip(abstract.platform.replace("gpu", "cuda"), [])
 
 
 def find_chip(platform: str, devices: Sequence[Any]) -> Chip:

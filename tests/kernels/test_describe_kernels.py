@@ -51,6 +51,21 @@ def test_each_leaf_has_its_kernel_or_its_reason(h100):
     assert str(report).count("Mosaic GPU") == 2
 
 
+@pytest.mark.parametrize(
+    ("name", "platform", "expected"),
+    [
+        ("TPU v5 lite", "tpu", "TPU"),
+        ("NVIDIA H200", "gpu", "Mosaic GPU"),
+        ("Tesla T4", "gpu", "Tesla T4 is older than Ampere"),
+    ],
+)
+def test_an_abstract_device_stands_in_for_the_default_one(name, platform, expected):
+    device = jax.sharding.AbstractDevice(device_kind=name, num_cores=1, platform=platform)
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
+        leaf = ox.describe(PALLAS, PARAMS).leaves["tall"]
+    assert (leaf.kernel or leaf.fallback) == expected
+
+
 def test_the_report_agrees_with_the_lowered_program(h100):
     for path, leaf in ox.describe(PALLAS, PARAMS).leaves.items():
         traced = jax.jit(PALLAS.update).trace(PARAMS[path], jax.eval_shape(PALLAS.init, PARAMS[path]), PARAMS[path])
