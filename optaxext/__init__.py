@@ -29,6 +29,7 @@ from optaxext._wrappers.partition.controls import end_epoch, set_rate_scale
 from optaxext._wrappers.partition.groups import Group
 from optaxext._wrappers.partition.plateau import Plateau
 from optaxext._wrappers.partition.transformation import partition
+from optaxext._wrappers.restart import restart_schedules
 from optaxext._wrappers.skip_spikes import skip_spikes
 
 if TYPE_CHECKING:
@@ -60,6 +61,7 @@ __all__ = [
     "metrics",
     "partition",
     "presets",
+    "restart_schedules",
     "scale_by_factored_moments",
     "scale_by_parameter_rms",
     "scale_by_warmup",

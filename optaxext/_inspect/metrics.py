@@ -63,7 +63,7 @@ def _rates(tree: Any) -> Entries:
             for name, part in _parts(state)
             for inner, rate in _rates(part)
         ]
-        if description.rate and getattr(own, description.rate) is not None:
+        if description.rate and not isinstance(getattr(own, description.rate), tuple | None):
             yield "", getattr(own, description.rate) * description.rate_factor(own)
             yield from ((name, rate) for name, rate in inside if name)
         else:

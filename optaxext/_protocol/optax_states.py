@@ -36,7 +36,7 @@ NOT_STATES = {"LookaheadParams", "SplitRealAndImaginaryArrays", "MaskedNode"}
 
 _ZEROS: dict[str, Any] = {"first": {"*": 0}}
 _ADAM = _ZEROS | {"mirrors": ("mu", "nu"), "corrections": ("count",)}
-_CLOCK = _ZEROS | {"clocks": ("count",)}
+_CLOCK = _ZEROS | {"clocks": ("count",), "restart": ("count",)}
 _INJECTED = {"whole": ("hyperparams", "hyperparams_states"), "settings": ("hyperparams",), "optional": True}
 _STORED: dict[str, dict[str, Any]] = {
     **dict.fromkeys(["ScaleByAdamState", "ScaleByBeliefState", "ScaleByNovogradState"], _ADAM),
@@ -45,7 +45,7 @@ _STORED: dict[str, dict[str, Any]] = {
     **dict.fromkeys(["FactoredState", "TraceState"], _ZEROS),
     **dict.fromkeys(["ScaleByScheduleState", "WeightDecaySchedule", "WrappedScheduleState"], _CLOCK),
     "ApplyIfFiniteState": {"first": {"last_finite": True, "*": 0}},
-    "InjectHyperparamsState": _INJECTED | {"clocks": ("count",)},
+    "InjectHyperparamsState": _INJECTED | {"clocks": ("count",), "restart": ("count",)},
     "InjectStatefulHyperparamsState": _INJECTED | {"clocks": ("count", "hyperparams_states/*/count")},
     "MultiStepsState": _ZEROS | {"whole": ("skip_state",), "optional": True, "filled": ("mini_step",)},
     "ScaleByAdanState": {"mirrors": ("m", "v", "n", "g"), "corrections": ("t",)},

@@ -11,6 +11,7 @@ import numpy as np
 import optax
 
 from optaxext._math.reads import Gradient
+from optaxext._protocol.clocks import RateSource, RestartedRate, rate_of, remember_source
 from optaxext._protocol.descriptions import description_of, is_ours
 from optaxext._protocol.inputs import Inputs, check_state_shapes
 from optaxext._protocol.notes import note
@@ -83,7 +84,26 @@ def from_rule(rule: LeafRule) -> optax.GradientTransformationExtraArgs:
     check_axes(rule.axes)
     for name, mask in rule.masks.items():
         check_mask(name, mask)
-    return transformation(functools.partial(_init, rule), functools.partial(_update, rule))
+    return transformation(functools.partial(_init, rule), functools.partial(_update_since_restart, rule))
+
+
+def _update_since_restart(rule: LeafRule, inputs: Inputs, state: Any, /, **_: Any) -> tuple[Slots, Any]:
+    """After `restart_schedules`, the rate and the weight decay are read at the steps taken since."""
+    if not isinstance(restart := rate_of(state), RestartedRate):
+        return _update(rule, inputs, state)
+    field = str(description_of(state).rate)
+
+    def scalars(count: jax.Array) -> Any:
+        since = rule.scalars(count - restart.restarted_at)._asdict()
+        return rule.scalars(count)._replace(**{name: since[name] for name in (field, "weight_decay") if name in since})
+
+    plain = state._replace(**{field: restart.latest_rate})
+    updates, new = _update(dataclasses.replace(rule, scalars=scalars), inputs, plain)
+    return updates, new._replace(**{field: restart._replace(latest_rate=getattr(new, field))})
+
+
+def _rate_at(rule: LeafRule, count: jax.Array) -> Any:
+    return getattr(rule.scalars(count), str(description_of(rule.state).rate))
 
 
 def _init(rule: LeafRule, params: Leaves) -> Any:
@@ -101,7 +121,9 @@ def _init(rule: LeafRule, params: Leaves) -> Any:
     for topic, values in notes.items():
         note(topic, values)
     count = jnp.zeros((), jnp.int32)
-    return _assemble(rule.state, slots, count, rule.scalars(count))
+    state = _assemble(rule.state, slots, count, rule.scalars(count))
+    remember_source(state, RateSource(rule, _rate_at))
+    return state
 
 
 def _update(rule: LeafRule, inputs: Inputs, state: Any, /, **_: Any) -> tuple[Slots, Any]:

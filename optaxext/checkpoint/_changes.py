@@ -1,7 +1,7 @@
 """What a restore does where the optimizer has changed since the save, by what each state says of itself."""
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -76,13 +76,23 @@ def settings(saved: Saved, leaves: Mapping[Key, Any]) -> tuple[set[Key], list[st
 
 def stand_in(key: Key, leaf: Any, saved: Saved) -> Entry | None:
     """A saved entry that says the same as this absent one: the group's step for a new schedule, or its latest rate."""
-    for is_source in (_is_clock, _is_count) if key.match(key.facts.clocks) else (_is_rate,) if _is_rate(key) else ():
-        found = [entry for own, entry in saved.items() if own[:2] == key[:2] and is_source(own)]
-        # A group's own state is outermost, and so comes first.
-        if found := [entry for entry in found if entry.key.state == found[0].key.state]:
-            agree = len(found) == 1 or all(entry.text and entry.text == found[0].text for entry in found)
-            return found[0] if agree and not misfit(found[0], leaf) else None
-    return None
+    if key.match(key.facts.clocks):
+        found = steps_taken(key, saved)
+    else:
+        found = _agreed(key, saved, _is_rate) if _is_rate(key) else None
+    return None if found is None or misfit(found, leaf) else found
+
+
+def steps_taken(key: Key, saved: Saved) -> Entry | None:
+    """The entry that tells the step of this key's group: what a schedule read, or else an optimizer's count."""
+    return _agreed(key, saved, _is_clock) or _agreed(key, saved, _is_count)
+
+
+def _agreed(key: Key, saved: Saved, is_source: Callable[[Key], bool]) -> Entry | None:
+    found = [entry for own, entry in saved.items() if own.place == key.place and is_source(own)]
+    # A group's own state is outermost, and so comes first.
+    texts = {entry.text for entry in found if entry.key.state == found[0].key.state}
+    return found[0] if len(found) == 1 or (len(texts) == 1 and None not in texts) else None
 
 
 def first_value(key: Key) -> Any:
@@ -108,7 +118,7 @@ def _is_clock(key: Key) -> bool:
 
 
 def _is_count(key: Key) -> bool:
-    return key.field == "count" and bool(key.facts.mirrors)
+    return key.field == "count" and bool(key.facts.mirrors or key.facts.rate)
 
 
 def _is_rate(key: Key) -> bool:

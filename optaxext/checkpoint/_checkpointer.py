@@ -12,7 +12,7 @@ from optaxext.checkpoint._background import Background, interrupt_deferred
 from optaxext.checkpoint._folder import checked_folder
 from optaxext.checkpoint._hosts import HostError, Team, whose
 from optaxext.checkpoint._renaming import checked_rename
-from optaxext.checkpoint._restoring import restore
+from optaxext.checkpoint._restoring import Options, restore
 from optaxext.checkpoint._retention import sweep
 from optaxext.checkpoint._saving import Policy, Save, savable_leaves
 
@@ -116,10 +116,11 @@ class Checkpointer:
         step: int | None = None,
         missing: Literal["error", "init"] = "error",
         rename: Mapping[str, str] | None = None,
+        restart_corrections: bool = False,
     ) -> Any:
         """The saved values, in the containers, boxes, dtypes and shardings of `like`.
 
-        Optimizer state is matched by group, state type, field and parameter path. A newly added wrapper starts fresh,
+        Optimizer state is matched by state type, field and parameter path. A newly added wrapper starts fresh,
         and extra entries are skipped with a warning. One `ValueError` lists all that is missing, misshapen or damaged.
 
         Args:
@@ -127,14 +128,17 @@ class Checkpointer:
             step: None means the highest.
             missing: "init" starts a leaf that the checkpoint lacks as it is in `like`.
             rename: Old path prefixes, mapped to new ones.
+            restart_corrections: Where a new parameter joins Optax's Adam, start its bias correction again. That bounds
+                the new parameter's first steps, and changes the old ones'. Never use it with RAdam, Adamax or NovoGrad.
         """
         check_choice("missing", missing, ("error", "init"))
-        prefixes = checked_rename(rename)
+        check_flag("restart_corrections", restart_corrections)
+        options = Options(missing, checked_rename(rename), bool(restart_corrections))
         asked = None if step is None else _checked_step(step)
         with Team("restore the highest step" if asked is None else f"restore step {asked}") as team:
             self.wait()
             step = int(team.decide(self._existing(asked), min))  # another job may be saving
-            tree, notes = restore(team, self._folder, step, like, missing, prefixes)
+            tree, notes = restore(team, self._folder, step, like, options)
         self._current_step, self._policy = step, dataclasses.replace(self._policy, resumed=step)
         if notes:
             _warn(" ".join(notes))

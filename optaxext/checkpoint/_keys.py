@@ -33,6 +33,11 @@ class Key(NamedTuple):
         return self._replace(field="", path="")
 
     @property
+    def place(self) -> "Key":
+        """The group that this leaf is in."""
+        return Key(self.root, self.group)
+
+    @property
     def facts(self) -> Description:
         return description_named(self.state)
 
@@ -109,7 +114,7 @@ class _Namer:
         owner = kind._replace(repeat=self._repeats[kind])
         self._repeats[kind] += 1
         for field, value in zip(state._fields, state, strict=True):
-            if field not in kind.facts.whole and (field in kind.facts.inner or _is_inner(field) or _holds_state(value)):
+            if field not in kind.facts.whole and (field in kind.facts.inner or is_inner(field) or _holds_state(value)):
                 self.wrappers.add(kind.state)
                 self.visit(value, root, groups, in_chain=True)
             else:
@@ -140,7 +145,7 @@ def _is_state(node: Any, in_chain: bool) -> bool:
         return False
     if _is_library_state(node):
         return True
-    holds_optimizer = any(_holds_state(value) and not _is_inner(field) for field, value in node._asdict().items())
+    holds_optimizer = any(_holds_state(value) and not is_inner(field) for field, value in node._asdict().items())
     is_named_so = type(node).__name__.endswith("State") and not {"params", "opt_state"} & set(node._fields)
     return (in_chain or is_named_so) and not holds_optimizer
 
@@ -149,7 +154,7 @@ def _is_link(node: Any) -> bool:
     return any(map(_is_link, node)) if type(node) is tuple else _is_state(node, in_chain=False)
 
 
-def _is_inner(field: str) -> bool:
+def is_inner(field: str) -> bool:
     """By convention, for a state with no description."""
     return field in ("inner", "inner_state", "inner_opt_state", "base_state", "base_optimizer_state")
 

@@ -7,10 +7,9 @@ import secrets
 from collections.abc import Mapping
 from typing import Any
 
-import jax
-import numpy as np
-
-from optaxext.checkpoint import _changes, _integrity, _storage
+from optaxext._protocol.clocks import RestartedRate
+from optaxext._tree.states import find
+from optaxext.checkpoint import _changes, _integrity, _schedules, _storage
 from optaxext.checkpoint._folder import Folder
 from optaxext.checkpoint._hosts import Team, is_primary
 from optaxext.checkpoint._keys import Key, Keyed
@@ -18,34 +17,34 @@ from optaxext.checkpoint._leases import Lease
 from optaxext.checkpoint._manifest import Manifest, array_of
 from optaxext.checkpoint._new_parameters import restarted_corrections
 from optaxext.checkpoint._places import Place
+from optaxext.checkpoint._planning import make_plan
 from optaxext.checkpoint._renaming import new_keys
-from optaxext.checkpoint._repeats import align, kind_of
-from optaxext.checkpoint._unfused import stacked_like, without_stacks
-from optaxext.checkpoint._values import Entry, decode, is_abstract, misfit, place, target_sharding, unusable
+from optaxext.checkpoint._unfused import filled_in, without_stacks
+from optaxext.checkpoint._values import Entry, decode, target_sharding
 
 _LISTED_EXTRAS = 40
 
 
-@dataclasses.dataclass
-class _Plan:
-    found: dict[Key, Entry] = dataclasses.field(default_factory=dict)
-    fresh: dict[Key, Any] = dataclasses.field(default_factory=dict)
-    problems: list[str] = dataclasses.field(default_factory=list)
-    notes: list[str] = dataclasses.field(default_factory=list)
+@dataclasses.dataclass(frozen=True)
+class Options:
+    missing: str
+    rename: Mapping[str, str]
+    restart_corrections: bool
 
 
-def restore(
-    team: Team, folder: Folder, step: int, like: Any, missing: str, rename: Mapping[str, str]
-) -> tuple[Any, list[str]]:
+def restore(team: Team, folder: Folder, step: int, like: Any, options: Options) -> tuple[Any, list[str]]:
     """The restored tree, and what to warn of."""
-    manifest, keyed = folder.manifest(step), Keyed.of(without_stacks(like))
+    manifest = folder.manifest(step)
+    has_restarts = find(like, RestartedRate) or any(own.key.state == RestartedRate.__name__ for own in manifest.entries)
+    roomy = _schedules.with_room_for_restarts(like) if has_restarts else like
+    keyed = Keyed.of(without_stacks(roomy))
     leaves = keyed.leaves
-    if reasons := [f"{key} {why}" for key, leaf in leaves.items() if (why := unusable(leaf, needs_value=False))]:
-        raise ValueError("Nothing can be restored into like:\n  " + "\n  ".join(reasons))
-    plan = _plan(manifest, keyed, missing, rename)
+    renamed = new_keys([entry.key for entry in manifest.entries], leaves, options.rename)
+    plan = make_plan({renamed[entry.key]: entry for entry in manifest.entries}, keyed, options.missing)
+    notes = plan.notes + _skipping_notes(plan.skipped)
     if plan.problems:
         remedy = 'Pass missing="init" to start what is missing as it is in like, or rename={"old": "new"} if it moved.'
-        lines = [*plan.problems, *plan.notes, *([remedy] if missing == "error" else [])]
+        lines = [*plan.problems, *notes, *([remedy] if options.missing == "error" else [])]
         raise ValueError(f"Step {step} in {folder} does not fit like:\n  " + "\n  ".join(lines))
     with contextlib.ExitStack() as held:
         if is_primary():
@@ -54,37 +53,10 @@ def restore(
         _require_intact(team, folder, step, manifest, list(plan.found.values()))
         values = _read(folder.step(step).resolved(), manifest, plan.found, leaves) | plan.fresh
         team.decide(None)  # the lease lasts until all have read
-    values |= restarted_corrections(values, plan.fresh)
-    return jax.tree.map(_place_value, like, stacked_like(like, keyed.holding(values))), plan.notes
-
-
-def _plan(manifest: Manifest, like: Keyed, missing: str, rename: Mapping[str, str]) -> _Plan:
-    leaves = like.leaves
-    renamed = new_keys([entry.key for entry in manifest.entries], leaves, rename)
-    aligned, ambiguous = align(renamed.values(), leaves)
-    saved = {aligned[renamed[entry.key]]: entry for entry in manifest.entries}
-    outdated, (settings, notes) = _changes.outdated(saved, leaves), _changes.settings(saved, leaves)
-    may_start = outdated | _changes.newcomers(saved, like)
-
-    plan = _Plan(problems=list(ambiguous.values()), notes=notes)
-    for key, leaf in leaves.items():
-        if kind_of(key) in ambiguous:
-            continue
-        entry = None if key in outdated or key in settings else saved.get(key) or _changes.stand_in(key, leaf, saved)
-        if entry is not None:
-            plan.found[key] = entry
-            plan.problems += [f"{key} {why}"] if (why := misfit(entry, leaf)) else []
-        elif key not in may_start and missing == "error":
-            plan.problems.append(f"{key} is missing")
-        elif not is_abstract(leaf):
-            plan.fresh[key] = leaf
-        elif (first := _changes.first_value(key)) is not None:
-            plan.fresh[key] = np.full(leaf.shape, first, leaf.dtype)
-        else:
-            plan.problems.append(f"{key} is missing, and abstract in like: pass its first value there")
-    unused = [key for key in saved if (key not in leaves or key in outdated) and kind_of(key) not in ambiguous]
-    plan.notes += _skipping_notes([saved[key] for key in unused if not _changes.is_record(key)])
-    return plan
+    values |= restarted_corrections(values, plan.fresh, always=options.restart_corrections)
+    tree = filled_in(roomy, keyed, values)
+    tree = _schedules.without_unused_room(like, tree) if has_restarts else tree
+    return tree, notes + _schedules.ended_schedules(like, tree)
 
 
 def _skipping_notes(skipped: list[Entry]) -> list[str]:
@@ -125,7 +97,3 @@ def _read(step: Place, manifest: Manifest, found: Mapping[Key, Entry], leaves: M
             zip(keys, _storage.read(step / store, wanted, is_database="manifest.ocdbt" in files), strict=True)
         )
     return {key: decode(entry, stored.get(key)) for key, entry in found.items()}
-
-
-def _place_value(like: Any, value: Any) -> Any:
-    return like if callable(like) else place(like, value)

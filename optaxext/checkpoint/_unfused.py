@@ -1,12 +1,14 @@
 """A checkpoint holds every state unpacked, so that `fuse` can be added, removed or resized."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 
 from optaxext._protocol.descriptions import description_of, is_packed, outermost, repack, unpack
 from optaxext.checkpoint._hosts import to_numpy
-from optaxext.checkpoint._values import is_abstract, is_key
+from optaxext.checkpoint._keys import Key, Keyed
+from optaxext.checkpoint._values import is_abstract, is_key, place
 
 
 def without_stacks(tree: Any) -> Any:
@@ -14,9 +16,15 @@ def without_stacks(tree: Any) -> Any:
     return without_stacks(_unpack_outermost(tree)) if outermost(tree, is_packed) else tree
 
 
-def stacked_like(like: Any, unpacked: Any) -> Any:
+def filled_in(like: Any, unpacked: Keyed, values: Mapping[Key, Any]) -> Any:
+    """`like`, holding the values for its unpacked form, each with the type and the sharding of its leaf."""
+    tree = _stacked_like(like, unpacked.holding(values))
+    return jax.tree.map(lambda own, value: own if callable(own) else place(own, value), like, tree)
+
+
+def _stacked_like(like: Any, unpacked: Any) -> Any:
     """The inverse of `without_stacks`. The stacks are still on the host."""
-    return repack(like, stacked_like(_unpack_outermost(like), unpacked)) if outermost(like, is_packed) else unpacked
+    return repack(like, _stacked_like(_unpack_outermost(like), unpacked)) if outermost(like, is_packed) else unpacked
 
 
 def _unpack_outermost(tree: Any) -> Any:

@@ -301,7 +301,7 @@ def test_a_parameter_that_joins_at_step_10000_steps_no_further_than_in_a_fresh_o
     scales = {"old": 1.0, "small": 1e-2, "large": 1e3}
     state, _ = noisy_updates(tx, tx.init({"old": jnp.ones(4)}), {"old": 1.0}, 10_000)
     like = tx.init({name: jnp.ones(4) for name in scales})
-    restored = saved(tmp_path, state).restore(like, missing="init")
+    restored = saved(tmp_path, state).restore(like, missing="init", restart_corrections=True)
     late, fresh = (noisy_updates(tx, start, scales, 5000)[1] for start in (restored, like))
     for name in ("small", "large"):
         late_sizes, fresh_sizes = (np.linalg.norm(updates[name], axis=1) for updates in (late, fresh))
@@ -312,7 +312,8 @@ def test_a_parameter_that_joins_at_step_10000_steps_no_further_than_in_a_fresh_o
 def test_a_late_parameter_leaves_adams_moments_and_the_schedule_as_they_were(tmp_path):
     tx = optax.adam(SCHEDULE)
     state, _ = noisy_updates(tx, tx.init({"old": jnp.ones(4)}), {"old": 1.0}, 50)
-    adam, schedule = saved(tmp_path, state).restore(tx.init({"old": jnp.ones(4), "new": jnp.ones(4)}), missing="init")
+    like = tx.init({"old": jnp.ones(4), "new": jnp.ones(4)})
+    adam, schedule = saved(tmp_path, state).restore(like, missing="init", restart_corrections=True)
     assert_equal((adam.mu["old"], adam.nu["old"]), (state[0].mu, state[0].nu))
     assert (adam.count, schedule.count) == (0, 50)
 

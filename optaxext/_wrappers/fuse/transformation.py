@@ -18,7 +18,7 @@ from optaxext._protocol.inputs import Inputs
 from optaxext._protocol.notes import note
 from optaxext._protocol.transformation import transformation
 from optaxext._protocol.wrapping import as_transformation, dense_gradients, update_inner
-from optaxext._tree.boxes import is_box, unbox
+from optaxext._tree.boxes import is_box, rebox, unbox
 from optaxext._tree.checks import static_count
 from optaxext._tree.dtypes import cast_like
 from optaxext._tree.paths import Leaves
@@ -120,7 +120,7 @@ def _state_builder(inner: Any, layout: Leaves, treedef: Any, nodes: Mapping[str,
     """Stacked leaves have lost their Flax boxes, and `inner` expects them where the parameters have boxes."""
     if any(map(is_box, layout.nodes.values())):
         boxed = Leaves.of(jax.eval_shape(inner.init, layout.only(layout.arrays)))
-        return boxed.only
+        return lambda stored: treedef.unflatten(rebox(boxed.nodes.get(path), stored.get(path)) for path in nodes)
     return lambda stored: jax.tree.unflatten(treedef, [stored.get(path) for path in nodes])
 
 

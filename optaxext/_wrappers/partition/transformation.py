@@ -12,6 +12,7 @@ import optax
 from optaxext._math.control import as_flag, branch, choose
 from optaxext._math.norms import global_norm, limit_factors
 from optaxext._math.reads import scale
+from optaxext._protocol.clocks import RateSource, remember_source
 from optaxext._protocol.descriptions import describes, has_stepped
 from optaxext._protocol.inputs import Inputs, value_at
 from optaxext._protocol.notes import note
@@ -102,6 +103,9 @@ def partition(
         note("group", {path: name for name, paths in members.items() for path in paths})
         note("frozen", {path: True for name, paths in members.items() if name not in trained for path in paths})
         states = {name: _init_group(group, leaves, members[name]) for name, group in trained.items()}
+        for name, group in trained.items():
+            if clock := {"step": "count", "epoch": "epoch"}.get(group.clock):
+                remember_source(states[name], RateSource(group, _rate_at, clock), name)
         return PartitionState({name: states.get(name) for name in groups})
 
     def update(
@@ -125,6 +129,10 @@ def partition(
         return steps, PartitionState({name: states.get(name) for name in state.groups})
 
     return transformation(init, update)
+
+
+def _rate_at(group: Any, clock: jax.Array) -> jax.Array:
+    return value_at(group.learning_rate, clock)
 
 
 def _next_multiplier(state: GroupState) -> jax.Array:

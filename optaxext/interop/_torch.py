@@ -1,4 +1,4 @@
-"""Optimizer state from other frameworks, so that a run begun there goes on here. None of them is imported."""
+"""The state of PyTorch's Adafactors. PyTorch is not imported."""
 
 import collections
 import difflib
@@ -13,8 +13,6 @@ from optaxext._tree.boxes import rebox, unbox
 from optaxext._tree.paths import quote_paths
 from optaxext._tree.selectors import check_selector, require_match, select
 from optaxext._tree.states import require_state
-
-__all__ = ["from_torch"]
 
 _FACTORS = ("rows", "cols", "full")
 
