@@ -23,6 +23,7 @@ def environment(url: str) -> dict[str, str]:
     return {
         **dict.fromkeys(["STORAGE_EMULATOR_HOST", "TENSORSTORE_GCS_HTTP_URL"], url),
         **dict.fromkeys(["GCE_METADATA_HOST", "GCE_METADATA_ROOT", "GCE_METADATA_IP"], host),
+        "CLOUDSDK_CONFIG": os.devnull,
         "NO_GCE_CHECK": "true",
         "GOOGLE_AUTH_TOKEN_FOR_TESTING": "dummy",
         "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",

@@ -45,7 +45,8 @@ class BucketPlace(Place):
         return {}
 
     def files(self) -> list[Self]:
-        return [dataclasses.replace(self, path=name) for name in self._call(self.client.find)]
+        inside = (name for name in self._call(self.client.find) if name.startswith(f"{self.path}/"))
+        return [dataclasses.replace(self, path=name) for name in inside]
 
     def blocks(self) -> Iterator[bytes]:
         yield self._call(self.client.cat_file)

@@ -86,6 +86,14 @@ def test_a_sharded_run_restores_into_other_shardings_and_a_changed_optimizer(url
     assert_identical([restored, wrapped.inner], [params, state])
 
 
+def test_deleting_an_array_spares_those_whose_names_start_alike(url):
+    arrays = [np.full(2, index) for index in range(11)]
+    saved(url, arrays, incremental=True)
+    arrays[1] = np.zeros(3)
+    assert_identical(saved(url, arrays, 1, incremental=True, max_checkpoints=1).restore(arrays), arrays)
+    assert not leftovers(url)
+
+
 def test_compression_shrinks_the_objects(url):
     tree = np.arange(2**16, dtype=np.int32) % 7
     sizes = []
