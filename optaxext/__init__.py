@@ -18,6 +18,10 @@ from optaxext._links.parameter_rms import scale_by_parameter_rms
 from optaxext._links.stochastic_rounding import stochastic_rounding
 from optaxext._links.warmup import scale_by_warmup
 from optaxext._optimizers.adafactor import adafactor
+from optaxext._optimizers.came import came
+from optaxext._optimizers.half_life import half_life
+from optaxext._optimizers.normuon import normuon
+from optaxext._optimizers.sinkgd import sinkgd
 from optaxext._step.report import StepReport, describe_step
 from optaxext._step.train_step import train_step
 from optaxext._tree.axes import Axes
@@ -49,16 +53,19 @@ __all__ = [
     "StepReport",
     "accumulate",
     "adafactor",
+    "came",
     "clip_by_history",
     "clip_by_rms",
     "describe",
     "describe_step",
     "end_epoch",
     "fuse",
+    "half_life",
     "kahan_summation",
     "largest_batch",
     "learning_rates",
     "metrics",
+    "normuon",
     "partition",
     "presets",
     "restart_schedules",
@@ -67,6 +74,7 @@ __all__ = [
     "scale_by_warmup",
     "schedules",
     "set_rate_scale",
+    "sinkgd",
     "skip_spikes",
     "state_shardings",
     "stochastic_rounding",

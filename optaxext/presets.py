@@ -25,7 +25,9 @@ from jax.typing import DTypeLike
 from optax import GradientTransformationExtraArgs, Params, ScalarOrSchedule
 
 from optaxext import schedules
-from optaxext._optimizers.adafactor import AdafactorState, Recipe, Variant, check_momentum, from_recipe, is_off
+from optaxext._optimizers.adafactor import AdafactorState, Recipe, Variant, from_recipe
+from optaxext._optimizers.frame import is_off
+from optaxext._optimizers.momentum import check_momentum, momentum_dtype
 from optaxext._optimizers.preset_options import (
     check_flags,
     eps_pair,
@@ -43,7 +45,6 @@ from optaxext._tree.checks import (
     check_positive,
     check_range,
     check_rate,
-    float_dtype,
     is_traced,
 )
 from optaxext._tree.dtypes import Scalar, as_float
@@ -87,7 +88,7 @@ def optax(
         clipping_threshold=clipping_threshold,
         min_parameter_scale=1e-3 if multiply_by_parameter_scale else None,
         momentum=momentum,
-        dtype_momentum=None if dtype_momentum is None else float_dtype("dtype_momentum", dtype_momentum),
+        dtype_momentum=momentum_dtype(dtype_momentum),
         weight_decay=weight_decay_rate,
         weight_decay_mask=weight_decay_mask,
         axes=Axes(min_size=min_dim_size_to_factor, factored=factored),
@@ -225,7 +226,7 @@ def big_vision(
         min_parameter_scale=None,
         # An array of 0 keeps its state: `optax.inject_hyperparams` may change it later.
         momentum=None if isinstance(momentum, numbers.Real) and not momentum else momentum,
-        dtype_momentum=None if dtype_momentum is None else float_dtype("dtype_momentum", dtype_momentum),
+        dtype_momentum=momentum_dtype(dtype_momentum),
         weight_decay=None if is_off(wd) else product(wd, schedule),
         weight_decay_mask=None if is_off(wd) else weight_decay_mask,
         axes=Axes(min_size=min_dim_size_to_factor),
@@ -252,7 +253,7 @@ def bit_transformer(
 ) -> GradientTransformationExtraArgs:
     """BitTransformerLM's `Adafactor`, with its spelling: p = p - r (EMA(u) + weight_decay p).
 
-    With `lr`, r is `lr`, or a one-cycle schedule that peaks there if `total_steps` is given. Without, r is
+    With `lr`, r is `lr`, or a one-cycle schedule that peaks there if `total_steps` is over 0. Without, r is
     min(1e-6 t if warmup_init else 1e-2, t^-1/2), times max(eps2, rms(p)) with `scale_parameter`. A parameter that
     starts at zero then barely moves, and `init` warns of it. `eps2` is also added to the squared gradient.
     """
@@ -264,7 +265,8 @@ def bit_transformer(
     check_range("warmup_ratio", warmup_ratio, 0, 1, ends="[]", hint="It is a fraction: for 30%, pass 0.3.")
     rate = given_or_relative(lr, "relative_step_size", relative_step_size, warmup_init)
     if total_steps is not None:
-        check_count("total_steps", total_steps, 1)
+        check_count("total_steps", total_steps)
+    if total_steps is not None and not is_off(total_steps):
         if callable(lr):
             raise ValueError(f"total_steps={total_steps} makes a schedule, so lr cannot be one. Pass its peak as lr.")
         if lr is not None:

@@ -235,3 +235,12 @@ def test_bad_settings_are_refused_by_the_sources_name(name, options, message):
 def test_a_min_size_that_would_be_ignored_is_refused():
     with pytest.raises(ValueError, match="min_size=1000 would do nothing"):
         presets.transformers(axes=ox.Axes(min_size=1000))
+
+
+def test_bit_transformer_takes_zero_total_steps_as_no_schedule():
+    params = {"w": jnp.ones(3)}
+    updates = [
+        tx.update(params, tx.init(params), params)[0]["w"].tolist()
+        for tx in (ox.presets.bit_transformer(1e-2, total_steps=0), ox.presets.bit_transformer(1e-2))
+    ]
+    assert updates[0] == updates[1] == pytest.approx([-1e-2] * 3)

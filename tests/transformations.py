@@ -34,6 +34,10 @@ def whole_stack():
 TRANSFORMATIONS = {
     "adafactor": lambda: adafactor(momentum=0.9, weight_decay=0.1, weight_decay_mask="**/kernel"),
     "adafactor-pallas": lambda: adafactor(backend="pallas"),
+    "adafactor-int8": lambda: adafactor(b2=0.99, momentum=0.9, dtype_momentum="int8"),
+    "came": lambda: ox.came(1e-3, weight_decay=0.1, axes=SMALL),
+    "normuon": lambda: ox.normuon(1e-2, weight_decay=0.1),
+    "sinkgd": lambda: ox.sinkgd(1e-2),
     "scale_by_factored_moments": lambda: ox.scale_by_factored_moments(axes=SMALL),
     "clip_by_rms": lambda: ox.clip_by_rms(0.5),
     "scale_by_parameter_rms": ox.scale_by_parameter_rms,

@@ -93,6 +93,7 @@ def _leaf_report(
         state_bytes_per_device=sum(map(_bytes_per_device, state)),
         kernel=choice.kernel,
         fallback=choice.reason,
+        matrix=noted("matrix"),
     )
 
 

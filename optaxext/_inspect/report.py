@@ -32,6 +32,7 @@ class LeafReport:
     state_bytes_per_device: int
     kernel: str | None = None  # under backend="pallas", the one that serves it on the default device
     fallback: str | None = None  # or else why XLA does
+    matrix: bool | None = None  # under `normuon` or `sinkgd`, whether it gets the matrix rule
 
     @property
     def param_count(self) -> int:
@@ -164,6 +165,8 @@ def _leaf_columns(report: Report) -> dict[str, list[str]]:
         columns["group"] = [leaf.group or "-" for leaf in samples]
     if any(leaf.factoring or leaf.frozen for leaf in samples):
         columns["factoring"] = ["frozen" if leaf.frozen else leaf.factoring or "-" for leaf in samples]
+    if any(leaf.matrix is not None for leaf in samples):
+        columns["rule"] = [{True: "matrix", False: "moments", None: "-"}[leaf.matrix] for leaf in samples]
     if any(leaf.kernel or leaf.fallback for leaf in samples):
         columns["kernel"] = ["XLA" if leaf.fallback else leaf.kernel or "-" for leaf in samples]
     return columns | _sums(report, map(Totals.of, rows.values()))

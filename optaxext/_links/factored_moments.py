@@ -1,6 +1,7 @@
 """Factored second moments: their state, their decay, and the stage that divides by their root."""
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 import jax
@@ -31,18 +32,29 @@ class FactoredMomentsState(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Decay:
-    """How fast the second moments forget: b = min(max_decay, 1 - max(t - offset, 1) ** -rate)."""
+    """How fast the second moments forget: b = min(max_decay, 1 - max(t - offset, 1) ** -rate).
+
+    With `b2`, b is Adam's decay with its bias correction folded in: b2 (1 - b2^(t-1)) / (1 - b2^t).
+    """
 
     rate: Scalar = 0.8
     offset: int = 0
     max_decay: Scalar = 1.0
+    b2: Scalar | None = None
 
     def mix(self, step: jax.Array) -> jax.Array:
         """1 - b, the new gradient's share."""
         offset = jnp.asarray(self.offset, step.dtype)
         # Integers tell late steps apart, but subtracting a negative offset from one could overflow.
         since = as_float(step - jnp.maximum(offset, 0)) - as_float(jnp.minimum(offset, 0))
-        return jnp.maximum(1 - as_float(self.max_decay), jnp.maximum(since + 1, 1) ** -as_float(self.rate))
+        t = jnp.maximum(since + 1, 1)
+        if self.b2 is None:
+            mix = t ** -as_float(self.rate)
+        else:
+            # float32 holds 1 - b2 far better than it holds a b2 near 1.
+            share = as_float(1 - self.b2)
+            mix = jnp.minimum(1, -share / jnp.expm1(t * jnp.log1p(-share)))
+        return jnp.maximum(1 - as_float(self.max_decay), mix)
 
     def first_moment(self, zeros: jax.Array) -> jax.Array:
         """A moment of exactly 0 takes its first gradient whole. After a negative offset, it must not."""
@@ -51,12 +63,20 @@ class Decay:
         return jnp.where(self.offset < 0, above_zero(zeros), zeros)
 
 
-def checked_decay(decay_rate: Scalar, decay_offset: int, max_decay: Scalar) -> Decay:
+def checked_decay(decay_rate: Scalar, decay_offset: int, max_decay: Scalar, b2: Scalar | None = None) -> Decay:
     hint = "PyTorch-style recipes write it negative: pass 0.8, or use presets.transformers."
     check_range("decay_rate", decay_rate, 0, 1, ends="(]", hint=hint)
     check_count("decay_offset", decay_offset, hint="Pass the step at which the decay starts again, or 0.")
     check_range("max_decay", max_decay, 0, 1, ends="(]")
-    return Decay(decay_rate, decay_offset, max_decay)
+    if b2 is not None:
+        check_decay("b2", b2)
+        if not is_traced(decay_rate) and not math.isclose(decay_rate, Decay().rate, rel_tol=1e-2):
+            raise ValueError(f"b2 takes the place of decay_rate, but decay_rate={decay_rate} is given too. Pass one.")
+    return Decay(decay_rate, decay_offset, max_decay, b2)
+
+
+def check_decay(name: str, value: Scalar) -> None:
+    check_range(name, value, 0, 1, hint="Pass a decay such as 0.99, or half_life(steps).")
 
 
 def moment_slots(leaf: Leaf, decay: Decay) -> dict[str, Slot]:
@@ -84,6 +104,7 @@ def scale_by_factored_moments(
     decay_rate: Scalar = 0.8,
     decay_offset: int = 0,
     max_decay: Scalar = 1.0,
+    b2: Scalar | None = None,
     eps: Scalar = 1e-30,
     axes: AxesRules = Axes(),
 ) -> optax.GradientTransformationExtraArgs:
@@ -97,7 +118,7 @@ def scale_by_factored_moments(
     tx = optax.chain(ox.scale_by_factored_moments(), ox.clip_by_rms(), optax.scale_by_learning_rate(1e-3))
     ```
     """
-    decay = checked_decay(decay_rate, decay_offset, max_decay)
+    decay = checked_decay(decay_rate, decay_offset, max_decay, b2)
     check_range("eps", eps, 0)
     rule = LeafRule(
         "scale_by_factored_moments",

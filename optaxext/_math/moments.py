@@ -23,24 +23,37 @@ def normalize(
     grad: Gradient, moments: Moments, numbers: Normalizer, gain: jax.Array, layout: Layout, backend: str = "xla"
 ) -> tuple[jax.Array, Moments]:
     """`gain` times the normalized and clipped gradient, and the new moments. `gain` has one value a layer."""
+    product, moments = normalize_as_product(grad, moments, numbers, gain, layout, backend)
+    return finite_or_sign(product.value, grad, numbers, gain, layout), moments
+
+
+def normalize_as_product(
+    grad: Gradient, moments: Moments, numbers: Normalizer, gain: jax.Array, layout: Layout, backend: str = "xla"
+) -> tuple[Gradient, Moments]:
+    """The same, not yet multiplied out, so that a reduction can read it. It is not finite where squares overflow."""
     if not layout.factored:
         update, moments = _normalize_full(grad, moments[0], numbers, gain, layout)
-    elif max(layout.rows) < max(layout.cols):
-        update, moments = _normalize_factored(grad, moments, numbers, gain, layout, backend)
-    else:
-        # The formula is symmetric, and XLA:CPU is ten times as fast with weights along the last axis.
-        transposed = Layout(layout.ndim, layout.cols, layout.rows, layout.stack)
-        update, moments = _normalize_factored(grad, moments[::-1], numbers, gain, transposed, backend)
-        moments = moments[::-1]
+        return Gradient(update), moments
+    if max(layout.rows) < max(layout.cols):
+        return _normalize_factored(grad, moments, numbers, gain, layout, backend)
+    # The formula is symmetric, and XLA:CPU is ten times as fast with weights along the last axis.
+    transposed = Layout(layout.ndim, layout.cols, layout.rows, layout.stack)
+    product, moments = _normalize_factored(grad, moments[::-1], numbers, gain, transposed, backend)
+    return product, moments[::-1]
+
+
+def finite_or_sign(
+    update: jax.Array, grad: Gradient, numbers: Normalizer, gain: jax.Array, layout: Layout
+) -> jax.Array:
     size = gain if numbers.threshold is None else gain * jnp.minimum(1.0, numbers.threshold)
     # 0 * grad lets an infinite gradient show as NaN, as it does in every other optimizer.
     by_sign = scale(jnp.sign(grad.value) + 0 * grad.value, spread(size, layout.stack, layout.axes))
-    return jnp.where(jnp.isfinite(update), update, by_sign), moments
+    return jnp.where(jnp.isfinite(update), update, by_sign)
 
 
 def _normalize_factored(
     grad: Gradient, moments: Moments, numbers: Normalizer, gain: jax.Array, layout: Layout, backend: str
-) -> tuple[jax.Array, Moments]:
+) -> tuple[Gradient, Moments]:
     rows, cols, row_squares, col_squares, relative = _statistics(grad, moments, numbers, layout, backend)
     mean = mean_over(rows, layout.rows, layout.row_axes)
 
@@ -50,15 +63,15 @@ def _normalize_factored(
         row_factor, col_factor = _void_if_stale(row_factor, row_squares), _void_if_stale(col_factor, col_squares)
     if numbers.floor is not None:
         row_factor *= spread(jnp.sqrt(jnp.maximum(mean, numbers.floor)), layout.matrix_axes, layout.row_axes)
-        return _floored(grad, row_factor, col_factor, numbers, gain, layout), (rows, cols)
+        return Gradient(_floored(grad, row_factor, col_factor, numbers, gain, layout)), (rows, cols)
 
     if numbers.threshold is not None:
         by_matrix = relative * mean
         gain = gain * _clip_factor(mean_over(by_matrix, layout.within_layer, layout.matrix_axes), numbers.threshold)
     by_matrix = jnp.sqrt(mean) * spread(gain, layout.stack, layout.matrix_axes)
     row_factor *= spread(by_matrix, layout.matrix_axes, layout.row_axes)
-    update = scale(grad.value, spread(col_factor, layout.col_axes, layout.axes))
-    return scale(update, spread(row_factor, layout.row_axes, layout.axes)), (rows, cols)
+    factors = spread(col_factor, layout.col_axes, layout.axes), spread(row_factor, layout.row_axes, layout.axes)
+    return Gradient(grad.array, (*grad.factors, *factors)), (rows, cols)
 
 
 def _statistics(grad: Gradient, moments: Moments, numbers: Normalizer, layout: Layout, backend: str) -> Statistics:

@@ -21,7 +21,7 @@ Sums = TypeVar("Sums")
 
 
 class Gradient(NamedTuple):
-    """`array` times some scalars. Each reader multiplies as it reads, so that the product is never stored."""
+    """`array` times some scalars or vectors. Each reader multiplies as it reads, so the product is never stored."""
 
     array: jax.Array
     factors: tuple[jax.Array, ...] = ()

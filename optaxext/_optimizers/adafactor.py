@@ -14,9 +14,11 @@ from optaxext._links.factored_moments import Decay, FactoredMomentsState, checke
 from optaxext._math.norms import parameter_scale
 from optaxext._math.reads import Gradient, scale, spread
 from optaxext._math.statistics import Normalizer
+from optaxext._optimizers.frame import decayed, floats_as, is_off
+from optaxext._optimizers.momentum import add_to_momentum, check_momentum, momentum_dtype, momentum_slots, rounding_key
 from optaxext._protocol.descriptions import describes
 from optaxext._protocol.inputs import value_at
-from optaxext._protocol.rule import Leaf, LeafRule, Slot, Slots, Stepped, from_rule
+from optaxext._protocol.rule import DECAY_MASK, Leaf, LeafRule, Slot, Slots, Stepped, from_rule
 from optaxext._tree.axes import Axes, AxesRules
 from optaxext._tree.checks import (
     check_choice,
@@ -24,10 +26,8 @@ from optaxext._tree.checks import (
     check_positive,
     check_range,
     check_rate,
-    float_dtype,
-    is_traced,
 )
-from optaxext._tree.dtypes import Scalar, as_float, statistics_dtype, update_dtype, widen
+from optaxext._tree.dtypes import Scalar, as_float, statistics_dtype
 
 
 @describes(mirrors=("momentum", "momentum_before_rate"), rate="learning_rate", first={"*": 0})
@@ -38,6 +38,23 @@ class AdafactorState(NamedTuple):
     momentum: dict[str, jax.Array]
     momentum_before_rate: dict[str, jax.Array]
     learning_rate: jax.Array  # of the latest update, or of step 0
+
+
+@describes(
+    mirrors=("momentum", "momentum_before_rate", "momentum_codes", "momentum_before_rate_codes", "momentum_scales"),
+    rate="learning_rate",
+    first={"*": 0},
+)
+class Int8AdafactorState(NamedTuple):
+    """With `dtype_momentum="int8"`. Only complex leaves have momentum that is not coded."""
+
+    moments: FactoredMomentsState
+    momentum: dict[str, jax.Array]
+    momentum_before_rate: dict[str, jax.Array]
+    momentum_codes: dict[str, jax.Array]
+    momentum_before_rate_codes: dict[str, jax.Array]
+    momentum_scales: dict[str, jax.Array]
+    learning_rate: jax.Array
 
 
 @jax.tree_util.register_static
@@ -64,6 +81,7 @@ class _Scalars(NamedTuple):
     min_scale: jax.Array | None
     momentum: jax.Array | None
     weight_decay: jax.Array | None
+    key: jax.Array | None
     variant: Variant
 
 
@@ -91,6 +109,7 @@ def adafactor(
     decay_rate: Scalar = 0.8,
     decay_offset: int = 0,
     max_decay: Scalar = 1.0,
+    b2: Scalar | None = None,
     eps: Scalar = 1e-30,
     clipping_threshold: Scalar | None = 1.0,
     multiply_by_parameter_scale: bool = True,
@@ -126,13 +145,14 @@ def adafactor(
         decay_rate: The exponent in b, in (0, 1].
         decay_offset: The step at which the decay starts again, for fine-tuning.
         max_decay: An upper bound on b.
+        b2: A constant decay in place of `decay_rate`, as Adam's: b = b2 (1 - b2^(t-1)) / (1 - b2^t). See `half_life`.
         eps: Added to every squared gradient.
         clipping_threshold: The largest RMS of a layer's normalized gradient. None turns clipping off.
         multiply_by_parameter_scale: Whether steps are relative to the RMS of their layer.
         min_parameter_scale: The least such RMS, which lets a zero parameter move.
         momentum: The decay of a moving average of the steps, never debiased. None keeps no such state.
         momentum_before_rate: Average u, not lr s u, so that a change of rate acts at once.
-        dtype_momentum: A dtype or its name. None means that of the statistics.
+        dtype_momentum: A dtype or its name. None means that of the statistics. "int8" takes 1.125 bytes a weight.
         weight_decay: A number or a schedule. It is multiplied by the rate, as in `optax.adamw`.
         weight_decay_mask: A selector or a tree of booleans. None decays every leaf.
         axes: One `Axes`, or an ordered mapping from selector to `Axes`.
@@ -140,7 +160,7 @@ def adafactor(
     """
     if learning_rate is not None:
         check_rate("learning_rate", learning_rate)
-    decay = checked_decay(decay_rate, decay_offset, max_decay)
+    decay = checked_decay(decay_rate, decay_offset, max_decay, b2)
     check_range("eps", eps, 0)
     if clipping_threshold is not None:
         check_positive("clipping_threshold", clipping_threshold, hint="Pass None to turn clipping off.")
@@ -157,7 +177,7 @@ def adafactor(
         clipping_threshold=clipping_threshold,
         min_parameter_scale=min_parameter_scale if multiply_by_parameter_scale else None,
         momentum=momentum,
-        dtype_momentum=None if dtype_momentum is None else float_dtype("dtype_momentum", dtype_momentum),
+        dtype_momentum=momentum_dtype(dtype_momentum),
         weight_decay=weight_decay,
         weight_decay_mask=weight_decay_mask,
         axes=axes,
@@ -169,6 +189,8 @@ def adafactor(
 def from_recipe(recipe: Recipe) -> optax.GradientTransformationExtraArgs:
     """The Adafactor that `recipe` describes."""
     decays = not is_off(recipe.weight_decay)
+    stored = None if recipe.momentum is None else recipe.dtype_momentum
+    is_coded, is_one_byte = stored == jnp.int8, stored is not None and stored.itemsize == 1
 
     def scalars(count: jax.Array) -> _Scalars:
         def at(setting: Any) -> Any:
@@ -179,62 +201,54 @@ def from_recipe(recipe: Recipe) -> optax.GradientTransformationExtraArgs:
         )
         rate, min_scale, momentum = map(at, (recipe.learning_rate, recipe.min_parameter_scale, recipe.momentum))
         weight_decay = at(recipe.weight_decay) if decays else None
-        return _Scalars(normalizer, rate, min_scale, momentum, weight_decay, recipe.variant)
+        key = rounding_key(count) if is_one_byte else None
+        return _Scalars(normalizer, rate, min_scale, momentum, weight_decay, key, recipe.variant)
 
     def for_path(shared: _Scalars, path: str, leaf: Leaf) -> _Scalars:
         if isinstance(recipe.floor, str):
             floor = as_float(jnp.finfo(statistics_dtype(leaf)).eps)
             shared = shared._replace(normalizer=shared.normalizer._replace(floor=floor))
-        return shared if "weight_decay_mask" in leaf.masks else shared._replace(weight_decay=None)
+        return shared
 
     def slots(leaf: Leaf) -> dict[str, Slot]:
-        # A real dtype would drop the imaginary part.
-        is_free = recipe.dtype_momentum is None or jnp.issubdtype(leaf.dtype, jnp.complexfloating)
-        momentum = {recipe.variant.momentum_slot: Slot(dtype=update_dtype(leaf) if is_free else recipe.dtype_momentum)}
+        momentum = momentum_slots(leaf, stored, is_coded, recipe.variant.momentum_slot)
         return moment_slots(leaf, recipe.decay) | ({} if recipe.momentum is None else momentum)
 
     rule = LeafRule(
         "adafactor",
         _step,
         scalars,
-        AdafactorState,
+        Int8AdafactorState if is_coded else AdafactorState,
         slots,
         axes=recipe.axes,
-        masks={"weight_decay_mask": recipe.weight_decay_mask},
+        masks={DECAY_MASK: recipe.weight_decay_mask},
         needs_params=decays or recipe.min_parameter_scale is not None,
         for_path=for_path,
-        notes=lambda leaf: {"layout": leaf.layout, "backend": recipe.variant.backend},
+        notes=lambda leaf: {
+            "decays": decays and DECAY_MASK in leaf.masks,
+            "layout": leaf.layout,
+            "backend": recipe.variant.backend,
+        },
     )
     return from_rule(rule)
 
 
 def _step(grad: Gradient, param: jax.Array, slots: Slots, leaf: Leaf, scalars: _Scalars) -> Stepped:
     dtype, layout = slots["rows" if leaf.layout.factored else "full"].dtype, leaf.layout
-    numbers, rate, min_scale, momentum, weight_decay, variant = jax.tree.map(lambda x: x.astype(dtype), scalars)
+    numbers, rate, min_scale, momentum, weight_decay, key, variant = floats_as(dtype, scalars)
     size = rate if min_scale is None else rate * parameter_scale(param, min_scale, layout.within_layer).astype(dtype)
     descent = size if variant.maximize else -size
     if momentum is None:
         update, new = divide_by_moments(grad, slots, leaf, numbers, descent, variant.backend)
     else:
-        old, one = slots[variant.momentum_slot], jnp.ones((), dtype)
-        before, after = (one, descent) if variant.momentum_before_rate else (-descent, -one)
+        name, one = variant.momentum_slot, jnp.ones((), dtype)
+        # A float8 with no scale holds u, whose RMS is near 1, but is too short in range for a step.
+        is_float8 = name in slots and slots[name].dtype.itemsize == 1
+        before, after = (one, descent) if variant.momentum_before_rate or is_float8 else (-descent, -one)
         step, new = divide_by_moments(grad, slots, leaf, numbers, (1 - momentum) * before, variant.backend)
-        step = step.astype(np.result_type(dtype, 1j)) if jnp.iscomplexobj(old) else step
-        velocity = new[variant.momentum_slot] = (step + scale(old.astype(step.dtype), momentum)).astype(old.dtype)
-        # Reading the stored velocity, not the sum, lets XLA overwrite the old one without copying it first.
-        update = scale(velocity.astype(step.dtype), spread(after, layout.stack, layout.axes))
+        velocity, kept = add_to_momentum(step, slots, momentum, key, layout, name)
+        update, new = scale(velocity, spread(after, layout.stack, layout.axes)), new | kept
     if weight_decay is not None:
-        factor = {"rate": rate, "step_size": size, "nothing": 1.0}[variant.decay_scaled_by]
-        decay = scale(widen(param), spread(weight_decay * factor, layout.stack, layout.axes))
-        update = update.astype(decay.dtype) - decay
+        factor = {"rate": rate, "step_size": size, "nothing": jnp.ones((), dtype)}[variant.decay_scaled_by]
+        update = decayed(update, param, weight_decay * spread(factor, layout.stack, layout.axes))
     return update, new
-
-
-def check_momentum(name: str, value: Scalar | None) -> None:
-    if value is not None:
-        check_range(name, value, 0, 1, hint="Pass a decay such as 0.9, or None for no momentum.")
-
-
-def is_off(setting: Any) -> bool:
-    """Whether `setting` is None, or known to be 0."""
-    return setting is None or not (callable(setting) or is_traced(setting) or float(setting))

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from optaxext._math.blocks import Block, block_max
 from optaxext._math.reads import Gradient
 from optaxext._protocol.clocks import RateSource, RestartedRate, rate_of, remember_source
 from optaxext._protocol.descriptions import description_of, is_ours
@@ -17,14 +18,19 @@ from optaxext._protocol.inputs import Inputs, check_state_shapes
 from optaxext._protocol.notes import note
 from optaxext._protocol.transformation import transformation
 from optaxext._tree.axes import Axes, AxesRules, check_axes, layout_of, require_rules_match
+from optaxext._tree.boxes import box_like, unbox
 from optaxext._tree.dtypes import statistics_dtype
 from optaxext._tree.layout import Layout
-from optaxext._tree.masks import check_mask, masked_paths, require_mask_fits
+from optaxext._tree.masks import check_mask, mask_flags, require_mask_fits, spread_flags
 from optaxext._tree.paths import Leaves
 from optaxext._tree.sharding import refuse_split, zeros_for
 
 Slots = dict[str, jax.Array]
 Stepped = tuple[jax.Array, Slots]
+
+# Two masks that the driver acts on. One sets the scalar `weight_decay` to None for the leaves that it does not select,
+# and multiplies it by an array of flags. The leaves of the other get rows and columns, whatever their size.
+DECAY_MASK, MATRICES = "weight_decay_mask", "matrices"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +49,7 @@ class Slot(NamedTuple):
     axes: tuple[int, ...] | None = None  # None keeps all
     dtype: Any = None  # None is that of the leaf's statistics
     first: Callable[[jax.Array], jax.Array] = lambda zeros: zeros
+    block: Block | None = None  # keeps one value for each block of this shape, in place of `axes`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,11 +119,11 @@ def _init(rule: LeafRule, params: Leaves) -> Any:
         require_mask_fits(name, mask, params)
     slots: dict[str, Slots] = {}
     notes: dict[str, dict[str, Any]] = {}
-    for path, leaf in _leaves(rule, params, None).items():
+    for path, leaf in _leaves(rule, params, _selected(rule, params), None).items():
         for topic, value in rule.notes(leaf).items():
             notes.setdefault(topic, {})[path] = value
         for name, slot in rule.slots(leaf).items() if 0 not in leaf.shape else ():
-            zeros = zeros_for(params.nodes[path], slot.dtype or statistics_dtype(leaf), slot.axes)
+            zeros = _zeros(params.nodes[path], slot, slot.dtype or statistics_dtype(leaf))
             slots.setdefault(name, {})[path] = jax.tree.map(slot.first, zeros)
     for topic, values in notes.items():
         note(topic, values)
@@ -130,19 +137,22 @@ def _update(rule: LeafRule, inputs: Inputs, state: Any, /, **_: Any) -> tuple[Sl
     params = inputs.require_params(rule.name) if rule.needs_params else {}
     fields = _fields(state)
     slots = {name: dict(field) for name, field in fields.items() if isinstance(field, Mapping)}
-    leaves = _leaves(rule, inputs.stored, slots)
+    selected = _selected(rule, inputs.stored)
+    leaves = _leaves(rule, inputs.stored, selected, slots)
     leaves = {path: leaves[path] for path, grad in inputs.grads.items() if grad.size}
     whole = {path: inputs.grads[path] for path, leaf in leaves.items() if rule.needs_whole(leaf)}
     refuse_split(rule.name, whole, inputs.params)
     needed = {path: rule.slots(leaf) for path, leaf in leaves.items()}
-    for name, field in slots.items():
+    for name in dict.fromkeys(name for own in needed.values() for name in own):
         shapes = {path: _shape(leaves[path], own[name]) for path, own in needed.items() if name in own}
-        check_state_shapes(rule.name, shapes, field)
+        check_state_shapes(rule.name, shapes, slots.get(name, {}))
     count = fields.get("count")
     scalars, step, updates = rule.scalars(count), _jitted(rule.step), {}
     grads, factors = inputs.unscaled(inputs.grads)
     for path, leaf in leaves.items():
         old, own = {name: slots[name][path] for name in needed[path]}, rule.for_path(scalars, path, leaf)
+        if DECAY_MASK in selected:
+            own = own._replace(weight_decay=_masked(own.weight_decay, selected[DECAY_MASK].get(path), path, leaf))
         updates[path], new = step(Gradient(grads[path], factors), params.get(path), old, leaf, own)
         for name in old:
             slots[name][path] = new[name]
@@ -157,20 +167,42 @@ def _jitted(step: Callable[..., Stepped]) -> Callable[..., Stepped]:
     return jax.jit(step, static_argnums=3)
 
 
-def _leaves(rule: LeafRule, params: Leaves, slots: Mapping[str, Slots] | None) -> dict[str, Leaf]:
-    selected = {name: masked_paths(name, mask, params) for name, mask in rule.masks.items()}
+def _selected(rule: LeafRule, params: Leaves) -> dict[str, dict[str, Any]]:
+    return {name: mask_flags(name, mask, params) for name, mask in rule.masks.items()}
 
+
+def _masked(value: jax.Array | None, flags: Any, path: str, leaf: Leaf) -> jax.Array | None:
+    if value is None or flags is None:
+        return None
+    if flags is True:
+        return value
+    return jnp.where(spread_flags(DECAY_MASK, path, flags, leaf.shape, leaf.layout.stack), value, 0)
+
+
+def _leaves(
+    rule: LeafRule, params: Leaves, selected: Mapping[str, Mapping[str, Any]], slots: Mapping[str, Slots] | None
+) -> dict[str, Leaf]:
     def leaf_at(path: str, param: Any) -> Leaf:
         kept = [field[path].ndim for field in (slots or {}).values() if path in field]
         was_factored = None if slots is None else any(ndim < len(param.shape) for ndim in kept)
-        layout = layout_of(rule.axes, path, param, was_factored=was_factored)
         masks = frozenset(name for name, paths in selected.items() if path in paths)
+        layout = layout_of(rule.axes, path, param, was_factored=was_factored, as_matrix=MATRICES in masks)
         return Leaf(param.shape, jnp.dtype(param.dtype), layout, masks)
 
     return {path: leaf_at(path, param) for path, param in params.arrays.items()}
 
 
+def _zeros(param: Any, slot: Slot, dtype: Any) -> Any:
+    if slot.block is None:
+        return zeros_for(param, dtype, slot.axes)
+    zeros = block_max(unbox(zeros_for(param, jnp.int8)), slot.block).astype(dtype)
+    # An axis of blocks may be too short for its devices, so it takes the Flax metadata of no axis.
+    return box_like(param, zeros, [axis if length == 1 else zeros.ndim for axis, length in enumerate(slot.block)])
+
+
 def _shape(leaf: Leaf, slot: Slot) -> tuple[int, ...]:
+    if slot.block is not None:
+        return tuple(size // length for size, length in zip(leaf.shape, slot.block, strict=True))
     return leaf.shape if slot.axes is None else tuple(leaf.shape[axis] for axis in slot.axes)
 
 

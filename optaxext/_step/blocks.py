@@ -39,6 +39,10 @@ class Block:
         if (axis := cut.axes.get(len(op.inputs))) is None:
             return op.run(arguments)
         shape = tuple(size // self.count if at == axis else size for at, size in enumerate(op.outputs[0].shape))
+        if op.name == "sharding_constraint" and any((sharding := op.params["sharding"]).spec[axis : axis + 1]):
+            # A block is too short to split.
+            spec = jax.P(*sharding.spec[:axis], None, *sharding.spec[axis + 1 :])
+            return op.run(arguments, sharding=sharding.update(spec=spec))
         if op.name == "slice":
             limits = op.params["limit_indices"]
             return op.run(arguments, limit_indices=(*limits[:axis], shape[axis], *limits[axis + 1 :]))

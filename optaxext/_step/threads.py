@@ -10,6 +10,7 @@ from typing import Any
 
 from jax import lax
 
+from optaxext._math.matrices import DEALING
 from optaxext._step.graph import Op
 
 Thread = dict[int, int]
@@ -145,7 +146,9 @@ def _barrier(op: Op) -> Iterator[Thread]:
 
 def _constraint(op: Op) -> Iterator[Thread]:
     spec = getattr(op.params["sharding"], "spec", None)
-    if spec is not None:
+    if DEALING in str(op.equation.source_info.name_stack):
+        yield from _aligned(op)
+    elif spec is not None:
         yield from _aligned(op, [axis for axis, names in enumerate(spec) if isinstance(names, str | tuple) and names])
 
 

@@ -84,9 +84,15 @@ def require_rules_match(axes: AxesRules, leaves: Mapping[str, Any]) -> None:
             layout_of(axes, path, leaf)
 
 
-def layout_of(axes: AxesRules, path: str, leaf: Any, *, was_factored: bool | None = None) -> Layout:
-    """The layout of one leaf. `was_factored`, read from the state, stands in for a traced `min_size`."""
+def layout_of(
+    axes: AxesRules, path: str, leaf: Any, *, was_factored: bool | None = None, as_matrix: bool = False
+) -> Layout:
+    """The layout of one leaf. `was_factored`, read from the state, stands in for a traced `min_size`.
+
+    With `as_matrix`, any leaf with two free axes has rows and columns, and they keep the roles that they were given.
+    """
     rule = _rule_for(axes, path, leaf)
+    rule = dataclasses.replace(rule, min_size=0, factored=True) if as_matrix else rule
     stack = _resolve(rule, "stack", path, leaf.shape)
     free = [axis for axis in range(len(leaf.shape)) if axis not in stack]
     if not rule.factored or len(free) < 2 or 0 in leaf.shape:
@@ -96,7 +102,8 @@ def layout_of(axes: AxesRules, path: str, leaf: Any, *, was_factored: bool | Non
         if len({*rows, *cols, *stack}) < len(rows + cols + stack):
             raise ValueError(f'{rule} gives one axis of "{path}" {leaf.shape} two roles. Add a rule for that leaf.')
         # The formula is symmetric. One order keeps a square leaf's stored factors from being read crosswise.
-        return Layout(len(leaf.shape), min(rows, cols), max(rows, cols), stack)
+        rows, cols = (rows, cols) if as_matrix else sorted((rows, cols))
+        return Layout(len(leaf.shape), rows, cols, stack)
     second, largest = sorted(free, key=lambda axis: leaf.shape[axis])[-2:]
     if not _is_large_enough(leaf.shape[second], rule.min_size, was_factored):
         return Layout(len(leaf.shape), stack=stack)

@@ -1,13 +1,16 @@
 """Which leaves a setting such as weight decay acts on: a selector, or a tree of booleans matched by path."""
 
 import inspect
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from optaxext._tree.boxes import unbox
+from optaxext._tree.checks import is_traced
 from optaxext._tree.paths import Leaves, lookup_by_prefix, quote_paths
 from optaxext._tree.selectors import is_selector, require_match, select
 
@@ -22,13 +25,21 @@ def require_mask_fits(name: str, mask: Any, params: Leaves) -> None:
     """Raises if a selector matches nothing, or a tree misses a parameter."""
     if mask is not None and not _is_flag_tree(mask) and not _takes_one_argument(mask):
         require_match(name, mask, params.selectable)
-    masked_paths(name, mask, params)
+    mask_flags(name, mask, params)
 
 
 def masked_paths(name: str, mask: Any, params: Leaves) -> set[str]:
-    """The paths that `mask` selects."""
+    """The paths that `mask` selects, where it must take or leave each leaf whole."""
+    flags = mask_flags(name, mask, params)
+    if partial := [path for path, flag in flags.items() if flag is not True]:
+        raise ValueError(f"{name} has an array of flags for {quote_paths(partial)}. Give each one True or False.")
+    return set(flags)
+
+
+def mask_flags(name: str, mask: Any, params: Leaves) -> dict[str, Any]:
+    """For each path that `mask` selects: True, or an array of flags for its parts, such as the experts of a stack."""
     if mask is None:
-        return set(params.arrays)
+        return dict.fromkeys(params.arrays, True)
     if _is_flag_tree(mask):
         return _flagged(name, mask, params.arrays)
     if _takes_one_argument(mask):
@@ -39,15 +50,33 @@ def masked_paths(name: str, mask: Any, params: Leaves) -> set[str]:
                 f"{flags}. To judge each path, write lambda path, leaf: ..."
             )
         return _flagged(name, flags, params.arrays)
-    return select(mask, params.arrays)
+    return dict.fromkeys(select(mask, params.arrays), True)
 
 
-def _flagged(name: str, tree: Any, params: Mapping[str, Any]) -> set[str]:
+def spread_flags(name: str, path: str, flags: Any, shape: tuple[int, ...], stack: tuple[int, ...]) -> jax.Array:
+    """A leaf's `flags`, ready to broadcast against it. They cover its stack axes, or else its first ones."""
+    flags = jnp.asarray(flags, bool)
+    axes = stack if flags.shape == tuple(shape[axis] for axis in stack) else range(flags.ndim)
+    if flags.ndim > len(shape) or any(size not in (1, shape[a]) for size, a in zip(flags.shape, axes, strict=True)):
+        raise ValueError(
+            f'{name} has flags of shape {flags.shape} for "{path}" of shape {shape}. Pass one flag for the leaf, '
+            "or one for each slice of the axis that Axes(stack=...) names."
+        )
+    return jnp.expand_dims(flags, [axis for axis in range(len(shape)) if axis not in axes])
+
+
+def _flagged(name: str, tree: Any, params: Mapping[str, Any]) -> dict[str, Any]:
     nodes = Leaves.of(tree).nodes
-    flags = {path: unbox(lookup_by_prefix(nodes, path)) for path in params}
+
+    def flag_at(path: str) -> Any:
+        listed = list(itertools.takewhile(nodes.__contains__, (f"{path}/{index}" for index in itertools.count())))
+        return np.array([nodes[own] for own in listed]) if listed else unbox(lookup_by_prefix(nodes, path))
+
+    flags = {path: flag_at(path) for path in params}
     if absent := [path for path, flag in flags.items() if flag is None]:
         raise ValueError(f"{name} says nothing about {quote_paths(absent)}. Give every parameter True or False.")
-    return {path for path, flag in flags.items() if flag}
+    arrays = {path: flag for path, flag in flags.items() if is_traced(flag) or np.ndim(flag)}
+    return {path: arrays.get(path, True) for path, flag in flags.items() if path in arrays or flag}
 
 
 def _is_flag_tree(mask: Any) -> bool:

@@ -3,6 +3,7 @@ import re
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from flax import nnx
 from flax.core import freeze
@@ -51,3 +52,30 @@ def test_one_flag_covers_a_subtree():
 def test_a_mask_that_does_not_fit_is_refused(mask, message):
     with pytest.raises(ValueError, match=message):
         decayed(PARAMS, mask)
+
+
+FLAGS = [True, False, True]
+
+
+@pytest.mark.parametrize("optimizer", [ox.adafactor, ox.sinkgd])
+@pytest.mark.parametrize(
+    ("mask", "stack"),
+    [
+        ({"experts": np.array(FLAGS)}, 0),
+        ({"experts": np.array(FLAGS)}, 2),
+        ({"experts": FLAGS}, ()),
+        ({"experts": np.array(FLAGS).reshape(3, 1, 1)}, 0),
+        (lambda params: {"experts": jnp.arange(3) != 1}, 0),
+    ],
+)
+def test_each_expert_of_a_stack_may_have_a_flag(optimizer, mask, stack):
+    tx = optimizer(0.1, weight_decay=0.5, weight_decay_mask=mask, axes=ox.Axes(stack=stack))
+    params = {"experts": jnp.ones((3, 3, 3))}
+    updates, _ = jax.jit(tx.update)({"experts": jnp.zeros((3, 3, 3))}, tx.init(params), params)
+    by_expert = np.moveaxis(updates["experts"], stack or 0, -1)
+    np.testing.assert_allclose(by_expert, np.broadcast_to([-0.05, 0, -0.05], (3, 3, 3)), rtol=1e-6)
+
+
+def test_flags_that_do_not_fit_their_leaf_are_refused():
+    with pytest.raises(ValueError, match=r'flags of shape \(3,\) for "dense/kernel" of shape \(2, 3\)'):
+        decayed(PARAMS, {"dense": {"bias": True, "kernel": np.array(FLAGS)}})
