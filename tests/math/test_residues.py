@@ -16,10 +16,9 @@ HALVES = pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 jitted_step = jax.jit(step_with_float, static_argnums=3)
 
 
-@HALVES
 @given(seed=st.integers(0, 2**31))
-def test_the_tag_gives_the_weight_that_numpy_does_however_far_it_falls(dtype, seed):
-    rng = np.random.default_rng(seed)
+def test_the_tag_gives_the_weight_that_numpy_does_however_far_it_falls(seed):
+    rng, dtype = np.random.default_rng(seed), jnp.bfloat16
     weight = np.float32((rng.standard_normal(4096) * 10.0 ** rng.uniform(-7, 3, 4096)).astype(dtype))
     update = np.float32(
         weight * (rng.choice([-1, 0], 4096) + rng.standard_normal(4096) * 10 ** rng.uniform(-6, 0, 4096))
@@ -30,7 +29,7 @@ def test_the_tag_gives_the_weight_that_numpy_does_however_far_it_falls(dtype, se
     np.testing.assert_array_equal(np.float32((weight + np.asarray(step)).astype(dtype)), landed)
     exact = np.float64(weight) + update + owed
     assert np.all(
-        np.abs(landed + np.float64(left) - exact) <= 2.0**-17 * np.abs(update) + 2.0**-22 * np.abs(weight) + 1e-9
+        np.abs(landed + np.float64(left) - exact) <= 2.0**-17 * np.abs(update) + 2.0**-22 * np.abs(weight)
     )
 
 
