@@ -5,6 +5,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from optaxext import presets, schedules
+from optaxext._advice.mistakes import SetupWarning
 from optaxext._inspect.batch_size import BatchSizer, largest_batch
 from optaxext._inspect.describe import describe
 from optaxext._inspect.metrics import learning_rates, metrics
@@ -12,6 +13,7 @@ from optaxext._inspect.report import Report
 from optaxext._inspect.shardings import state_shardings
 from optaxext._links.clip_by_history import clip_by_history
 from optaxext._links.clip_by_rms import clip_by_rms
+from optaxext._links.depth import scale_by_depth
 from optaxext._links.factored_moments import scale_by_factored_moments
 from optaxext._links.kahan import kahan_summation
 from optaxext._links.parameter_rms import scale_by_parameter_rms
@@ -24,11 +26,14 @@ from optaxext._optimizers.normuon import normuon
 from optaxext._optimizers.sinkgd import sinkgd
 from optaxext._step.report import StepReport, describe_step
 from optaxext._step.train_step import train_step
-from optaxext._tree.axes import Axes
+from optaxext._tree.axes import Axes, matrices
 from optaxext._wrappers.accumulate.micro_batch import MicroBatch, Rule
 from optaxext._wrappers.accumulate.rules import AngleThreshold, GradientDirection, NoiseScale
 from optaxext._wrappers.accumulate.transformation import accumulate
+from optaxext._wrappers.average import average_weights, averaged_params
 from optaxext._wrappers.fuse.transformation import fuse
+from optaxext._wrappers.monitor import monitor
+from optaxext._wrappers.offload import offload
 from optaxext._wrappers.partition.controls import end_epoch, set_rate_scale
 from optaxext._wrappers.partition.groups import Group
 from optaxext._wrappers.partition.plateau import Plateau
@@ -50,9 +55,12 @@ __all__ = [
     "Plateau",
     "Report",
     "Rule",
+    "SetupWarning",
     "StepReport",
     "accumulate",
     "adafactor",
+    "average_weights",
+    "averaged_params",
     "came",
     "clip_by_history",
     "clip_by_rms",
@@ -64,11 +72,15 @@ __all__ = [
     "kahan_summation",
     "largest_batch",
     "learning_rates",
+    "matrices",
     "metrics",
+    "monitor",
     "normuon",
+    "offload",
     "partition",
     "presets",
     "restart_schedules",
+    "scale_by_depth",
     "scale_by_factored_moments",
     "scale_by_parameter_rms",
     "scale_by_warmup",

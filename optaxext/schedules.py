@@ -29,7 +29,15 @@ from optaxext._tree.checks import (
 )
 from optaxext._tree.dtypes import Scalar, as_float
 
-__all__ = ["cooldown", "inverse_sqrt", "one_cycle", "relative_step", "warmup", "warmup_polynomial"]
+__all__ = [
+    "cooldown",
+    "inverse_sqrt",
+    "one_cycle",
+    "relative_step",
+    "warmup",
+    "warmup_polynomial",
+    "warmup_stable_decay",
+]
 
 
 def warmup(
@@ -87,14 +95,23 @@ def cooldown(target: optax.ScalarOrSchedule, total_steps: int, steps: int) -> op
 
 
 def warmup_polynomial(
-    peak: Scalar, warmup_steps: int, total_steps: int | None = None, *, power: Scalar = 1.0, min_ratio: Scalar = 0.1
+    peak: Scalar,
+    warmup_steps: int | None = None,
+    total_steps: int | None = None,
+    *,
+    power: Scalar = 1.0,
+    min_ratio: Scalar = 0.1,
+    warmup_fraction: Scalar | None = None,
 ) -> optax.Schedule:
     """Rises linearly to `peak`, then follows peak max(min_ratio, (1 - x)^power) as x goes from 0 to 1.
 
-    x reaches 1 when t is `total_steps`. Without a total, the rate stays at `peak`.
+    x reaches 1 when t is `total_steps`. Without a total, the rate stays at `peak`. With one, the warmup may be
+    given as `warmup_fraction` of it.
     """
     check_range("peak", peak, 0)
-    check_count("warmup_steps", warmup_steps, hint=_IN_STEPS)
+    if warmup_steps is None and warmup_fraction is None:
+        raise ValueError("warmup_polynomial needs warmup_steps or warmup_fraction. For no warmup, pass warmup_steps=0.")
+    warmup_steps = _length("warmup", warmup_steps, warmup_fraction, total_steps)
     check_range("power", power, 0)
     check_range("min_ratio", min_ratio, 0, 1, ends="[]", hint="Pass the final rate as a fraction of peak.")
     if total_steps is None:
@@ -113,6 +130,46 @@ def warmup_polynomial(
         return as_float(peak) * jnp.where(t < as_float(warmup_steps), t / _at_least_one(warmup_steps), decayed)
 
     return schedule
+
+
+def warmup_stable_decay(
+    peak: Scalar,
+    total_steps: int,
+    *,
+    warmup_steps: int | None = None,
+    warmup_fraction: Scalar | None = None,
+    decay_steps: int | None = None,
+    decay_fraction: Scalar | None = None,
+    min_ratio: Scalar = 0.0,
+    shape: str = "linear",
+) -> optax.Schedule:
+    """Rises linearly to `peak`, stays there, and falls to `min_ratio` of it by step `total_steps`.
+
+    Each length is a number of steps or a fraction of the total. The decay's must be given; the warmup's is 0 without.
+    As x goes from 0 to 1 through the decay, `shape` is "linear" for 1 - x, "cosine", or "sqrt" for 1 - x^1/2.
+    """
+    check_range("peak", peak, 0)
+    check_count("total_steps", total_steps, 1, hint=_IN_STEPS)
+    check_range("min_ratio", min_ratio, 0, 1, ends="[]", hint="Pass the final rate as a fraction of peak.")
+    shapes = {"linear": lambda left: left, "cosine": _half_cosine, "sqrt": lambda left: 1 - jnp.sqrt(1 - left)}
+    check_choice("shape", shape, shapes)
+    if decay_steps is None and decay_fraction is None:
+        raise ValueError("warmup_stable_decay needs decay_steps or decay_fraction. Pass decay_fraction=0.2, say.")
+    rising = _length("warmup", warmup_steps, warmup_fraction, total_steps)
+    falling = _length("decay", decay_steps, decay_fraction, total_steps)
+    # Two fractions that add up to 1 may both have been rounded up.
+    slack = None not in (warmup_fraction, decay_fraction)
+    if _are_known(rising, falling, total_steps) and rising + falling > total_steps + slack:
+        raise ValueError(
+            f"The warmup ({rising} steps) and the decay ({falling}) do not fit in total_steps ({total_steps}). "
+            "Shorten one, or raise the total."
+        )
+
+    def decayed(step: Any) -> jax.Array:
+        left = shapes[shape](jnp.clip(_steps_left(total_steps, step) / _at_least_one(falling), 0, 1))
+        return as_float(peak) * jnp.where(as_float(falling) > 0, left + as_float(min_ratio) * (1 - left), 1)
+
+    return warmup(decayed, rising)
 
 
 def one_cycle(
@@ -173,6 +230,26 @@ def relative_step(*, max_rate: Scalar = 1e-2, warmup_rate: Scalar | None = None)
 
 
 _IN_STEPS = "Pass a number of steps, not a fraction of the run."
+
+
+def _length(phase: str, steps: Any, fraction: Any, total: Any) -> Any:
+    """In steps, from either of the phase's two arguments."""
+    if fraction is None:
+        check_count(f"{phase}_steps", 0 if steps is None else steps, hint=_IN_STEPS)
+        return 0 if steps is None else steps
+    if steps is not None:
+        raise ValueError(f"{phase}_steps and {phase}_fraction are both given. Pass one of them.")
+    if total is None:
+        raise ValueError(f"{phase}_fraction is a fraction of total_steps, which is None. Pass the total.")
+    check_count("total_steps", total, 1, hint=_IN_STEPS)
+    check_range(
+        f"{phase}_fraction", fraction, 0, 1, ends="[]", hint="It is a fraction of total_steps: for 30%, pass 0.3."
+    )
+    return (
+        round(float(fraction) * int(total))
+        if _are_known(fraction, total)
+        else jnp.round(as_float(fraction) * as_float(total))
+    )
 
 
 def _read(target: optax.ScalarOrSchedule, step: Any) -> jax.Array:

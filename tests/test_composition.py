@@ -8,7 +8,9 @@ import pytest
 
 import optaxext as ox
 from tests.helpers import assert_close, assert_equal, gradients_like, random_tree, train
-from tests.runs import temporary_bytes
+from tests.runs import runner, temporary_bytes
+
+HALF_ONE = jnp.ones(1, jnp.bfloat16)
 
 PLACES = {
     "group": lambda tx: ox.partition({"all": ox.Group(tx)}),
@@ -96,3 +98,11 @@ def test_a_rule_steps_one_slice_of_a_stack_as_it_steps_the_whole(name):
     params = random_tree((3, 6, 4)) * jnp.array([1.0, 10.0, 0.1])[:, None, None]
     gradients = [grads * params for grads in gradients_like(params, 3)]
     assert_close(train(tx, params[1:2], [grads[1:2] for grads in gradients])[0], train(tx, params, gradients)[0][1:2])
+
+
+@pytest.mark.lenient
+@pytest.mark.parametrize("wrap", [lambda tx: tx, ox.skip_spikes, ox.fuse, PLACES["group"]])
+def test_a_groups_multiplier_acts_before_the_rounding(wrap):
+    tx, params = ox.partition({"a": ox.Group(wrap(optax.chain(optax.adam(1e-3), ox.kahan_summation())))}), HALF_ONE
+    final = runner(tx)(params, np.ones((1000, 1), jnp.bfloat16), ox.set_rate_scale(tx.init(params), {"a": 0.25}))[0]
+    assert final.item() == 0.75

@@ -17,6 +17,7 @@ LAYERS = [
     {"__init__", "config", "checkpoint", "interop", "plot"},
     {"_inspect"},
     {"_step"},
+    {"_advice"},
     {"presets"},
     {"_wrappers"},
     {"_optimizers", "_links", "schedules"},

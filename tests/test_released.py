@@ -49,8 +49,13 @@ def test_every_released_call_still_binds_with_the_same_defaults():
     current = record_release.signatures()
     for name, released in json.loads((RELEASE / "signatures.json").read_text()).items():
         assert name in current
-        positional = [own for own in released if own[1].startswith("POSITIONAL")]
-        assert current[name][: len(positional)] == positional, name
-        assert [own for own in released if own not in current[name]] == [], name
-        added = [own for own in current[name] if own not in released and not own[1].startswith("VAR_")]
+        now = {own[0]: own for own in current[name]}
+        positional = [own[0] for own in released if own[1].startswith("POSITIONAL")]
+        assert list(now)[: len(positional)] == positional, name
+        for argument, kind, default in released:
+            assert now[argument][1] == kind, name
+            assert default in ("required", now[argument][2]), name
+        added = [
+            own for own in current[name] if own[0] not in [old[0] for old in released] and not own[1].startswith("VAR_")
+        ]
         assert [own for own in added if own[2] == "required"] == [], name

@@ -132,3 +132,33 @@ def test_schedules_compose_with_those_of_optax():
 def test_a_bad_setting_is_refused_by_name(build, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         build()
+
+
+@pytest.mark.parametrize(
+    ("shape", "falling"),
+    [("linear", [1, 0.75, 0.5, 0.25]), ("cosine", [1, 0.85355, 0.5, 0.14645]), ("sqrt", [1, 0.5, 0.29289, 0.13397])],
+)
+def test_warmup_stable_decay_takes_steps_or_fractions(shape, falling):
+    expected = 2 * np.array([0.5, 1, 1, 1, 1, 1, *(0.1 + 0.9 * np.array(falling)), 0.1, 0.1])
+    for lengths in ({"warmup_steps": 2, "decay_fraction": 0.4}, {"warmup_fraction": 0.2, "decay_steps": 4}):
+        rate = schedules.warmup_stable_decay(2.0, 10, min_ratio=0.1, shape=shape, **lengths)
+        np.testing.assert_allclose(rate(jnp.arange(12)), expected, rtol=1e-4)
+
+
+def test_a_polynomials_warmup_may_be_a_fraction():
+    rate = schedules.warmup_polynomial(1.0, total_steps=8, warmup_fraction=0.5, min_ratio=0.0)
+    np.testing.assert_allclose(rate(jnp.arange(8)), [0.25, 0.5, 0.75, 1, 0.75, 0.5, 0.25, 0])
+
+
+@pytest.mark.parametrize(
+    ("lengths", "message"),
+    [
+        ({}, "needs decay_steps or"),
+        ({"decay_steps": 2, "decay_fraction": 0.2}, "both given"),
+        ({"decay_steps": 8, "warmup_steps": 3}, "do not fit"),
+        ({"decay_fraction": 20}, "decay_fraction must lie"),
+    ],
+)
+def test_lengths_that_do_not_fit_are_refused(lengths, message):
+    with pytest.raises(ValueError, match=message):
+        schedules.warmup_stable_decay(1.0, 10, **lengths)

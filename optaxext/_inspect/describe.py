@@ -7,21 +7,21 @@ import jax
 import optax
 from jax.sharding import NamedSharding
 
+from optaxext._advice.mistakes import review
 from optaxext._inspect.owners import owners
 from optaxext._inspect.report import LeafReport, Report
-from optaxext._inspect.traced_init import TracedInit, trace_init
+from optaxext._inspect.traced_init import trace_init
 from optaxext._kernels.choice import Choice, choose
 from optaxext._protocol.descriptions import all_states, description_of, unpack
+from optaxext._protocol.notes import Notes, by_topic
 from optaxext._tree.dtypes import is_trainable
 from optaxext._tree.layout import Layout
 
 _ADAM_COUNTER_BYTES = 4
 
-Notes = dict[str, dict[str, Any]]  # by topic, then by path
-
 
 def describe(tx: optax.GradientTransformation, params: Any) -> Report:
-    """The group, factoring and memory of each parameter under `tx`. It allocates nothing.
+    """The group, factoring and memory of each parameter under `tx`, and likely mistakes. It only traces.
 
     ```python
     import jax, jax.numpy as jnp, optaxext as ox
@@ -41,7 +41,9 @@ def describe(tx: optax.GradientTransformation, params: Any) -> Report:
     owned: dict[str | None, list[jax.ShapeDtypeStruct]] = {path: [] for path in traced.arrays}
     for path, array in zip(owners(state, params), jax.tree.leaves(state), strict=True):
         owned.setdefault(path, []).append(array)
-    notes = _collect_notes(traced, state)
+    found, notes = review(tx, params)
+    # Only this trace had the parameters' shardings, which decide on the buckets.
+    notes["bucket"] = by_topic(traced.notes).get("bucket", {})
     is_partitioned = any(mesh.size > 1 for mesh in traced.meshes)
     leaves = {
         path: _leaf_report(path, param, notes, owned[path], is_partitioned) for path, param in traced.arrays.items()
@@ -53,21 +55,10 @@ def describe(tx: optax.GradientTransformation, params: Any) -> Report:
         state_bytes=sum(map(_bytes, stored)),
         state_bytes_per_device=sum(map(_bytes_per_device, stored)),
         adamw_state_bytes=2 * sum(leaf.param_bytes for leaf in leaves.values()) + _ADAM_COUNTER_BYTES,
+        warnings=found,
+        host_bytes=sum(_bytes(leaf) for leaf, on_host in zip(stored, traced.on_host, strict=True) if on_host),
         buffer_bytes=sum(map(_bytes, jax.tree.leaves(buffers))),
     )
-
-
-def _collect_notes(traced: TracedInit, state: Any) -> Notes:
-    notes: Notes = {}
-    for own in all_states(state):
-        for topic, values in description_of(own).notes(own, traced.arrays).items():
-            notes.setdefault(topic, {}).update(values)
-    for note in traced.notes:
-        known = notes.setdefault(note.topic, {})
-        for path, value in note.values.items():
-            # A partition inside a group adds its own names to that group's.
-            known[path] = f"{known[path]}/{value}" if note.topic == "group" and path in known else value
-    return notes
 
 
 def _leaf_report(
@@ -91,6 +82,7 @@ def _leaf_report(
         state_bytes=sum(map(_bytes, state)),
         param_bytes_per_device=_bytes_per_device(param),
         state_bytes_per_device=sum(map(_bytes_per_device, state)),
+        decays=bool(noted("decays")),
         kernel=choice.kernel,
         fallback=choice.reason,
         matrix=noted("matrix"),

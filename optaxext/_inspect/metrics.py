@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optaxext._protocol.descriptions import bare, description_of, outermost
+from optaxext._protocol.descriptions import description_of, outermost, scalars_of
 from optaxext._tree.states import require_state
 
 Entries = Iterator[tuple[str, jax.Array]]
@@ -57,7 +57,7 @@ def _collect(entries: Iterable[tuple[str, jax.Array]]) -> dict[str, jax.Array]:
 def _rates(tree: Any) -> Entries:
     """The name is empty outside any partition."""
     for state in outermost(tree):
-        description, own = description_of(state), bare(state)
+        description, own = description_of(state), scalars_of(state)
         inside = [
             ("/".join(filter(None, [name, inner])), rate)
             for name, part in _parts(state)
@@ -72,7 +72,7 @@ def _rates(tree: Any) -> Entries:
 
 def _readings(tree: Any, suffix: str) -> Entries:
     for state in outermost(tree):
-        yield from ((name + suffix, value) for name, value in description_of(state).metrics(bare(state)).items())
+        yield from ((name + suffix, value) for name, value in description_of(state).metrics(scalars_of(state)).items())
         for name, part in _parts(state):
             yield from _readings(part, f"{suffix}/{name}" if name else suffix)
 

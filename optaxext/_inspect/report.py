@@ -3,13 +3,12 @@
 import collections
 import dataclasses
 import functools
-import html
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from optaxext._inspect.folding import fold_paths
-from optaxext._inspect.table import Table, show_bytes
+from optaxext._inspect.table import Table, printable, show_bytes, text_as_html
 
 _NUMERIC = frozenset({"leaves", "parameters", "size", "state", "size/device", "state/device", "buckets"})
 
@@ -33,6 +32,7 @@ class LeafReport:
     kernel: str | None = None  # under backend="pallas", the one that serves it on the default device
     fallback: str | None = None  # or else why XLA does
     matrix: bool | None = None  # under `normuon` or `sinkgd`, whether it gets the matrix rule
+    decays: bool = False
 
     @property
     def param_count(self) -> int:
@@ -74,6 +74,8 @@ class Report:
         state_bytes_per_device: What one device holds of that.
         adamw_state_bytes: Of `optax.adamw` on the same parameters.
         buffer_bytes: The part of `state_bytes` that `accumulate` holds, and that AdamW is counted without.
+        host_bytes: The part of `state_bytes` that `offload` keeps in host memory.
+        warnings: A sentence for each likely mistake, with its remedy.
     """
 
     leaves: Mapping[str, LeafReport]
@@ -81,6 +83,8 @@ class Report:
     state_bytes_per_device: int
     adamw_state_bytes: int
     buffer_bytes: int
+    host_bytes: int = 0
+    warnings: tuple[str, ...] = ()
 
     @property
     def param_count(self) -> int:
@@ -130,7 +134,7 @@ class Report:
         return "\n\n".join([*(table.as_text() for table in _tables(self)), "\n".join(_summary(self))])
 
     def _repr_html_(self) -> str:
-        summary = "<br>".join(map(html.escape, _summary(self)))
+        summary = "<br>".join(map(text_as_html, _summary(self)))
         return "\n".join(["<div>", *(table.as_html() for table in _tables(self)), f"<p>{summary}</p>", "</div>"])
 
     @functools.cached_property
@@ -167,6 +171,8 @@ def _leaf_columns(report: Report) -> dict[str, list[str]]:
         columns["factoring"] = ["frozen" if leaf.frozen else leaf.factoring or "-" for leaf in samples]
     if any(leaf.matrix is not None for leaf in samples):
         columns["rule"] = [{True: "matrix", False: "moments", None: "-"}[leaf.matrix] for leaf in samples]
+    if any(leaf.decays for leaf in samples):
+        columns["decays"] = ["yes" if leaf.decays else "no" for leaf in samples]
     if any(leaf.kernel or leaf.fallback for leaf in samples):
         columns["kernel"] = ["XLA" if leaf.fallback else leaf.kernel or "-" for leaf in samples]
     return columns | _sums(report, map(Totals.of, rows.values()))
@@ -217,6 +223,8 @@ def _summary(report: Report) -> list[str]:
         f"against {show_bytes(report.adamw_state_bytes)} for AdamW",
         f"Parameters, gradients and state: {abs(savings):.1f}% {'more' if savings < 0 else 'less'} than with AdamW",
         *([buffer] if report.buffer_bytes else []),
+        *([f"{show_bytes(report.host_bytes)} of the state waits in host memory"] if report.host_bytes else []),
+        *(f"Warning: {printable(sentence)}" for sentence in report.warnings),
         *report.fallbacks,
     ]
 

@@ -44,7 +44,9 @@ def state_shardings(tx: optax.GradientTransformation, params: Any) -> Any:
     def sharding_of(leaf: jax.ShapeDtypeStruct) -> jax.sharding.Sharding:
         return NamedSharding(originals[leaf.sharding.mesh], leaf.sharding.spec) if is_split(leaf) else replicated
 
-    return jax.tree.map(sharding_of, traced.state)
+    shardings, treedef = jax.tree.flatten(jax.tree.map(sharding_of, traced.state))
+    placed = zip(shardings, traced.on_host, strict=True)
+    return treedef.unflatten(own.with_memory_kind("pinned_host") if on_host else own for own, on_host in placed)
 
 
 def _one_device(params: Any) -> jax.sharding.Sharding:

@@ -16,10 +16,10 @@ class Table:
     numeric: frozenset[str]
 
     def as_text(self) -> str:
-        return self._render("simple", _printable)
+        return self._render("simple", printable)
 
     def as_html(self) -> str:
-        return self._render("unsafehtml", _as_html)
+        return self._render("unsafehtml", text_as_html)
 
     def _render(self, style: str, spell: Callable[[str], str]) -> str:
         cells = {spell(heading): list(map(spell, texts)) for heading, texts in self.columns.items()}
@@ -32,12 +32,12 @@ def show_bytes(count: int) -> str:
     return humanize.naturalsize(count, binary=True) if count >= 1024 else f"{count} B"
 
 
-def _as_html(text: str) -> str:
+def text_as_html(text: str) -> str:
     # Notebooks typeset what lies between dollar signs, except inside <code>.
-    escaped = html.escape(_printable(text))
+    escaped = html.escape(printable(text))
     return f"<code>{escaped}</code>" if "$" in text or "\\" in text else escaped
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """A line break or a terminal's control code in a name is spelled out."""
     return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

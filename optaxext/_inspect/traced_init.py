@@ -30,6 +30,7 @@ class TracedInit(NamedTuple):
     meshes: list[AnyMesh]
     state: Any
     notes: list[Note]
+    on_host: list[bool]  # for each leaf of the state
 
 
 def trace_init(owner: str, tx: Any, params: Any) -> TracedInit:
@@ -41,10 +42,12 @@ def trace_init(owner: str, tx: Any, params: Any) -> TracedInit:
     if not meshes and (context := context_mesh()) is not None:
         meshes = [context]
     # The layout of a packed state follows the shardings that `init` would really see, not the Explicit copies.
-    like, notes = _trace(init, leaves, {path: _as_traced(leaf) for path, leaf in arrays.items()})
+    traced = _trace(init, leaves, {path: _as_traced(leaf) for path, leaf in arrays.items()})
+    like, notes = traced.out_info, list(notes_in(traced.jaxpr))
+    on_host = [getattr(aval, "memory_space", None) == jax.memory.Space.Host for aval in traced.jaxpr.out_avals]
     states = [_trace_on(mesh, init, params, arrays, like) for mesh in meshes] or [like]
     state = jax.tree.map(lambda *same: next(filter(is_split, same), same[0]), *states)
-    return TracedInit(arrays, meshes, state, notes)
+    return TracedInit(arrays, meshes, state, notes, on_host)
 
 
 def explicit_copy(mesh: AnyMesh) -> AbstractMesh:
@@ -62,7 +65,7 @@ def _trace_on(mesh: AnyMesh, init: Any, params: Any, arrays: Structs, like: Any)
     copies = {path: typed(leaf) for path, leaf in arrays.items()}
     # Explicit types refuse some operations, such as flattening a split array, with errors of many classes.
     with contextlib.suppress(Exception), jax.sharding.use_abstract_mesh(explicit):
-        return _trace(lambda tree: _packed_like(like, init(tree)), leaves, copies)[0]
+        return _trace(lambda tree: _packed_like(like, init(tree)), leaves, copies).out_info
     return _sharded_by_shape(like, owners(like, params), copies)
 
 
@@ -75,13 +78,12 @@ def _as_traced(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
     return abstract(leaf) if explicit_spec(leaf) else leaf.update(sharding=None)
 
 
-def _trace(init: Any, leaves: Leaves, arrays: Structs) -> tuple[Any, list[Note]]:
+def _trace(init: Any, leaves: Leaves, arrays: Structs) -> jax.stages.Traced:
     def init_on(tracers: Mapping[str, jax.Array]) -> Any:
         nodes = [rebox(node, tracers[path]) if path in tracers else node for path, node in leaves.nodes.items()]
         return init(jax.tree.unflatten(leaves.treedef, nodes))
 
-    traced = jax.jit(init_on).trace(arrays)
-    return traced.out_info, list(notes_in(traced.jaxpr))
+    return jax.jit(init_on).trace(arrays)
 
 
 def _sharded_by_shape(state: Any, owner_paths: list[str | None], arrays: Structs) -> Any:

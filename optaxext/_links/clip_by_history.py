@@ -15,7 +15,7 @@ from optaxext._tree.checks import check_count, check_range
 from optaxext._tree.dtypes import Scalar, as_float
 
 
-@describes(mirrors=("mean_rms", "seen"))
+@describes(mirrors=("mean_rms", "seen"), optional=True, first={"*": 0})
 class ClipByHistoryState(NamedTuple):
     """For each layer, by parameter path: the running mean of its gradient's RMS, and how many went into that."""
 

@@ -16,14 +16,14 @@ from optaxext._tree.checks import check_choice
 from optaxext._tree.dtypes import is_half, widen
 
 
-@describes(mirrors=("compensation",), optional=True, first={"*": 0})
+@describes(mirrors=("compensation",), rounds=True, optional=True, first={"*": 0})
 class KahanSummationState(NamedTuple):
     """What each half-precision parameter has yet to receive, by path, in float32."""
 
     compensation: dict[str, jax.Array]
 
 
-@describes(mirrors=("residue",))
+@describes(mirrors=("residue",), rounds=True, optional=True, first={"*": 0})
 class ByteResidueState(NamedTuple):
     """The same in one byte a weight. The count drives the dither with which that byte is rounded."""
 

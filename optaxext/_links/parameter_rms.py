@@ -25,7 +25,14 @@ def scale_by_parameter_rms(
     ```
     """
     check_range("min_scale", min_scale, 0)
-    rule = LeafRule("scale_by_parameter_rms", _step, lambda count: as_float(min_scale), axes=axes, needs_params=True)
+    rule = LeafRule(
+        "scale_by_parameter_rms",
+        _step,
+        lambda count: as_float(min_scale),
+        axes=axes,
+        needs_params=True,
+        notes=lambda leaf: {"least_scale": min_scale},
+    )
     return from_rule(rule)
 
 

@@ -16,7 +16,7 @@ from optaxext._tree.checks import check_count
 from optaxext._tree.dtypes import is_half, widen
 
 
-@describes(optional=True, first={"*": 0})
+@describes(rounds=True, optional=True, first={"*": 0})
 class StochasticRoundingState(NamedTuple):
     """The number of updates so far, from which the random bits follow."""
 

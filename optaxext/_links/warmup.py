@@ -15,6 +15,7 @@ from optaxext._tree.dtypes import Scalar, as_float
 
 
 @describes(
+    ramps=True,
     metrics=lambda state: {"warmup/factor": state.factor, "warmup/complete": state.complete.astype(jnp.int32)},
     optional=True,
     first={"*": 0},

@@ -9,6 +9,7 @@ from jax import lax
 
 from optaxext._tree.checks import is_traced
 from optaxext._tree.dtypes import cast_like
+from optaxext._tree.memory import on_device, placed_like
 from optaxext._tree.sharding import make_varying, varying_axes
 
 Tree = TypeVar("Tree")
@@ -45,7 +46,11 @@ def overwrite_if(flag: Any, change: Callable[[Tree], Tree], tree: Tree) -> Tree:
 
 def choose(flag: Any, new: Tree, old: Tree) -> Tree:
     """`new` if `flag`, else `old`, with the dtypes of `old`. Both are computed."""
-    return cast_like(old, jax.tree.map(lambda a, b: jnp.where(flag, a, b), cast_like(old, new), old))
+
+    def chosen(a: Any, b: Any) -> Any:
+        return placed_like(b, jnp.where(flag, on_device(a), on_device(b)))
+
+    return cast_like(old, jax.tree.map(chosen, cast_like(old, new), old))
 
 
 def _vary_alike(flag: jax.Array, *outcomes: Callable[[], Tree]) -> Callable[[Tree], Tree]:

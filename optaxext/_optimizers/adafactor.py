@@ -18,6 +18,7 @@ from optaxext._optimizers.frame import decayed, floats_as, is_off
 from optaxext._optimizers.momentum import add_to_momentum, check_momentum, momentum_dtype, momentum_slots, rounding_key
 from optaxext._protocol.descriptions import describes
 from optaxext._protocol.inputs import value_at
+from optaxext._protocol.optax_tools import on_set_rate
 from optaxext._protocol.rule import DECAY_MASK, Leaf, LeafRule, Slot, Slots, Stepped, from_rule
 from optaxext._tree.axes import Axes, AxesRules
 from optaxext._tree.checks import (
@@ -30,6 +31,7 @@ from optaxext._tree.checks import (
 from optaxext._tree.dtypes import Scalar, as_float, statistics_dtype
 
 
+@on_set_rate(lambda state, rate: state)
 @describes(mirrors=("momentum", "momentum_before_rate"), rate="learning_rate", first={"*": 0})
 class AdafactorState(NamedTuple):
     """Momentum is keyed by parameter path. Its two kinds differ by the step size, so each has a field of its own."""
@@ -228,6 +230,7 @@ def from_recipe(recipe: Recipe) -> optax.GradientTransformationExtraArgs:
             "decays": decays and DECAY_MASK in leaf.masks,
             "layout": leaf.layout,
             "backend": recipe.variant.backend,
+            "least_scale": recipe.min_parameter_scale,
         },
     )
     return from_rule(rule)

@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from optaxext._protocol.descriptions import is_ours
+from optaxext._protocol.descriptions import all_states, description_of, is_ours
 from optaxext._tree.states import replace
 
 Arrays = Mapping[str, jax.Array]
+Factors = tuple[jax.Array, ...]
 
 
 class Views(NamedTuple):
@@ -24,7 +25,7 @@ class Views(NamedTuple):
 
     views: Arrays
     originals: Arrays
-    factors: tuple[jax.Array, ...] = ()
+    factors: Factors = ()
 
     def are(self, arrays: Arrays) -> bool:
         """Whether `arrays` are the very views. After a link that changed them, or a jit, they are not."""
@@ -41,23 +42,38 @@ class Briefed:
     grads: Views
     params: Views
     narrow: tuple[tuple[str, np.dtype], ...] = dataclasses.field(metadata={"static": True})  # stored dtypes by path
+    clip: Factors = ()  # those of the gradients' factors that are a clip's, which a spike guard must see through
+    rescale: Factors = ()  # what it is to multiply its updates by, before it rounds them
+
+    def holding(self, state: Any) -> "Briefed":
+        return dataclasses.replace(self, state=state)
 
     def __getattr__(self, name: str) -> Any:
         # A user's own wrapper may read a field of the state that it holds.
         return getattr(object.__getattribute__(self, "state"), name)
 
 
-def brief(state: Any, grads: Views, params: Views, narrow: Mapping[str, np.dtype]) -> Any:
+def brief(state: Any, briefing: Briefed) -> Any:
     """`state` with our outermost states briefed. Arrays go down chains only: other wrappers would carry them along."""
     if type(state) is tuple:
-        return tuple(brief(link, grads, params, narrow) for link in state)
+        clips, rescales = {0: briefing.clip}, {len(state) - 1: briefing.rescale}
+        return tuple(
+            brief(link, dataclasses.replace(briefing, clip=clips.get(place, ()), rescale=rescales.get(place, ())))
+            for place, link in enumerate(state)
+        )
     if is_ours(state):
-        return Briefed(state, grads, params, tuple(narrow.items()))
-    if not narrow:
+        return briefing.holding(state)
+    if not briefing.narrow:
         return state
-    return jax.tree.map(
-        lambda node: brief(node, NO_VIEWS, NO_VIEWS, narrow) if is_ours(node) else node, state, is_leaf=is_ours
-    )
+    dtypes_only = Briefed(None, NO_VIEWS, NO_VIEWS, briefing.narrow)
+    return jax.tree.map(lambda node: dtypes_only.holding(node) if is_ours(node) else node, state, is_leaf=is_ours)
+
+
+def ends_in_rounding(state: Any) -> bool:
+    """Whether the last link is one of ours that rounds, or that wraps one and so passes `rescale` on."""
+    if type(state) is tuple:
+        return bool(state) and ends_in_rounding(state[-1])
+    return is_ours(state) and any(description_of(own).rounds for own in all_states(state))
 
 
 def debrief(state: Any) -> Any:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from optaxext._tree.boxes import is_box, unbox
+from optaxext._tree.memory import on_device
 
 State = TypeVar("State")
 
@@ -26,6 +27,11 @@ class Description:
     rate_factor: Callable[[Any], Any] = lambda state: 1  # multiplies that rate, or else the rates inside
     metrics: Callable[[Any], Mapping[str, jax.Array]] = lambda state: {}
     gate: Callable[[Any, Any], Any] | None = None  # from the state before and after a call: whether `inner` stepped
+    rounds: bool = False  # it lands weights on their dtype's numbers, so whatever scales an update must come first
+    ramps: bool = False  # it scales updates by a schedule, which a later optimizer would cancel
+    readings: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # what `monitor` has it report, by dtype
+    # The weights to evaluate, by path, from the state and the parameters by path.
+    averages: Callable[[Any, Mapping[str, Any]], Mapping[str, jax.Array]] | None = None
     # For `describe`: {topic: {path: value}}, from the state and the parameters by path.
     notes: Callable[[Any, Mapping[str, Any]], Mapping[str, Mapping[str, Any]]] = lambda state, params: {}
     unpack: Callable[[Any], Any] | None = None  # gives the state that this one stores in another layout
@@ -113,6 +119,19 @@ def map_own(function: Callable[..., Any], state: Any, *others: Any) -> Any:
 def bare(state: State) -> State:
     """The state without Flax's boxes. Inner states keep theirs, since Optax wants them where the parameters do."""
     return map_own(unbox, state)
+
+
+def scalars_of(state: Any) -> Any:
+    """`bare(state)`, with all but the large fields brought from host memory."""
+    large = (*description_of(state).mirrors, *description_of(state).inner)
+
+    def brought(node: Any) -> Any:
+        return scalars_of(node) if is_described(node) else on_device(node)
+
+    fields = bare(state)._asdict().items()
+    return state._make(
+        own if name in large else jax.tree.map(brought, own, is_leaf=is_described) for name, own in fields
+    )
 
 
 def has_stepped(old: Any, new: Any) -> Any:

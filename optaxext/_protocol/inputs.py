@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optaxext._protocol.briefing import NO_VIEWS, Briefed, Views
+from optaxext._protocol.briefing import Briefed, Factors, Views
 from optaxext._tree.boxes import unbox
 from optaxext._tree.dtypes import as_float
 from optaxext._tree.paths import Leaves, lookup_by_prefix, quote_paths
@@ -23,19 +23,27 @@ class Inputs(NamedTuple):
     grads: dict[str, jax.Array]  # of trainable parameters only
     params: dict[str, jax.Array] | None
     stored: Leaves  # the whole tree, in the dtypes that it has outside any wrapper: what selectors look at
-    scaled: Views = NO_VIEWS  # what `grads` were before a wrapper scaled them
-    is_wrapped: bool = False  # whether a wrapper has widened or scaled any of them
+    briefed: Briefed | None  # if a wrapper has widened or scaled any of them
+    readings: dict[str, jax.Array]  # under `monitor`, those of the state's description, for `update` to overwrite
 
     @property
     def subjects(self) -> dict[str, jax.Array]:
         """The parameters, or failing that the gradients."""
         return self.grads if self.params is None else self.params
 
-    def unscaled(self, grads: Mapping[str, jax.Array]) -> tuple[Mapping[str, jax.Array], tuple[jax.Array, ...]]:
+    @property
+    def clip(self) -> Factors:
+        return self.briefed.clip if self.briefed else ()
+
+    @property
+    def rescale(self) -> Factors:
+        return self.briefed.rescale if self.briefed else ()
+
+    def unscaled(self, grads: Mapping[str, jax.Array]) -> tuple[Mapping[str, jax.Array], Factors]:
         """Arrays, and the scalars that they must be multiplied by to give `grads`."""
-        if not self.scaled.are(grads):
+        if self.briefed is None or not self.briefed.grads.are(grads):
             return grads, ()
-        return {path: self.scaled.originals[path] for path in grads}, self.scaled.factors
+        return {path: self.briefed.grads.originals[path] for path in grads}, self.briefed.grads.factors
 
     def require_params(self, owner: str) -> dict[str, jax.Array]:
         if self.params is None:
@@ -49,7 +57,7 @@ def read_inputs(grads: Any, params: Any, briefed: Briefed | None) -> Inputs:
     arrays = grad_leaves.arrays if param_leaves is None else _checked_gradients(grad_leaves, param_leaves)
     weights, stored = param_leaves.arrays if param_leaves else None, param_leaves or grad_leaves
     if briefed is None:
-        return Inputs(grad_leaves, param_leaves, arrays, weights, stored)
+        return Inputs(grad_leaves, param_leaves, arrays, weights, stored, None, {})
     narrow = {
         path: abstract(stored.arrays[path]).update(dtype=dtype)
         for path, dtype in briefed.narrow
@@ -57,7 +65,7 @@ def read_inputs(grads: Any, params: Any, briefed: Briefed | None) -> Inputs:
     }
     stored = dataclasses.replace(stored, arrays=stored.arrays | narrow)
     weights = weights and _behind(briefed.params, weights)
-    return Inputs(grad_leaves, param_leaves, _behind(briefed.grads, arrays), weights, stored, briefed.grads, True)
+    return Inputs(grad_leaves, param_leaves, _behind(briefed.grads, arrays), weights, stored, briefed, {})
 
 
 def _behind(views: Views, arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:

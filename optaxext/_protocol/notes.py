@@ -5,14 +5,18 @@ through jit's cache.
 """
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
 from jax.extend.core import Primitive, jaxprs_in_params
 from jax.interpreters import mlir
 
+# Named scopes, by which a traced update shows whose work each equation is. A state's stored name follows the first.
+STATE_SCOPE, STEP_SCOPE, RESCALE_SCOPE = "optaxext.", "optaxext_leaf_step", "optaxext_multiplier"
 _MUTED = "optaxext_repeated_init"
+
+Notes = dict[str, dict[str, Any]]  # by topic, then by path
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -37,6 +41,16 @@ def notes_in(jaxpr: Any) -> Iterator[Note]:
             yield from [equation.params["note"]] if equation.primitive is _note_p else ()
             for inner in jaxprs_in_params(equation.params):
                 yield from notes_in(inner)
+
+
+def by_topic(notes: Iterable[Note]) -> Notes:
+    collected: Notes = {}
+    for own in notes:
+        known = collected.setdefault(own.topic, {})
+        for path, value in own.values.items():
+            # A partition inside a group adds its own names to that group's.
+            known[path] = f"{known[path]}/{value}" if own.topic == "group" and path in known else value
+    return collected
 
 
 _note_p = Primitive("optaxext_note")

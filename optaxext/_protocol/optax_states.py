@@ -3,11 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+import jax.numpy as jnp
 import optax
 
 from optaxext._protocol.descriptions import describe_by_name, describes
 from optaxext._tree.axes import Axes, layout_of
+from optaxext._tree.dtypes import widen
 from optaxext._tree.paths import Leaves
+from optaxext._tree.states import find
 
 
 def _factoring(state: optax.FactoredState, params: Mapping[str, Any]) -> dict[str, Any]:
@@ -15,6 +18,22 @@ def _factoring(state: optax.FactoredState, params: Mapping[str, Any]) -> dict[st
     full = {path: moment for path, moment in Leaves.of(state.v).arrays.items() if path in params}
     rules = {path: Axes(min_size=0, factored=moment.shape != params[path].shape) for path, moment in full.items()}
     return {"layout": {path: layout_of(rule, path, params[path]) for path, rule in rules.items()}}
+
+
+def _muon_gaps(state: optax.PartitionState, params: Mapping[str, Any]) -> dict[str, Any]:
+    """Optax's Muon is a partition, which gives Adam every leaf that is no plain matrix."""
+    if state.inner_states.keys() != {"muon", "adam"}:
+        return {}
+    adam = [
+        path for own in find(state.inner_states["adam"], optax.ScaleByAdamState) for path in Leaves.of(own.mu).arrays
+    ]
+    return {"missed_by_muon": {path: True for path in adam if path in params and params[path].ndim > 2}}
+
+
+def _schedule_free_weights(state: Any, params: Mapping[str, Any]) -> dict[str, Any]:
+    """The parameters are y = b1 x + (1 - b1) z, and x is what is evaluated."""
+    own = {path: (widen(params[path]), widen(z)) for path, z in Leaves.of(state.z).arrays.items() if path in params}
+    return {path: y + (y - z) * jnp.asarray((1 - state.b1) / state.b1, y.dtype) for path, (y, z) in own.items()}
 
 
 _STATES: dict[type, dict[str, Any]] = {
@@ -25,7 +44,12 @@ _STATES: dict[type, dict[str, Any]] = {
         "inner": ("inner_opt_state",),
         "gate": lambda old, new: new.gradient_step != old.gradient_step,
     },
-    optax.PartitionState: {"groups": "inner_states"},
+    optax.PartitionState: {"groups": "inner_states", "notes": _muon_gaps},
+    optax.contrib.ScheduleFreeState: {
+        "inner": ("base_optimizer_state",),
+        "mirrors": ("z",),
+        "averages": _schedule_free_weights,
+    },
 }
 
 for _kind, _facts in _STATES.items():

@@ -14,8 +14,9 @@ from optaxext._math.blocks import Block, block_max
 from optaxext._math.reads import Gradient
 from optaxext._protocol.clocks import RateSource, RestartedRate, rate_of, remember_source
 from optaxext._protocol.descriptions import description_of, is_ours
+from optaxext._protocol.filters import accepting_filters
 from optaxext._protocol.inputs import Inputs, check_state_shapes
-from optaxext._protocol.notes import note
+from optaxext._protocol.notes import STEP_SCOPE, note
 from optaxext._protocol.transformation import transformation
 from optaxext._tree.axes import Axes, AxesRules, check_axes, layout_of, require_rules_match
 from optaxext._tree.boxes import box_like, unbox
@@ -86,6 +87,7 @@ class LeafRule:
     notes: Callable[[Leaf], Mapping[str, Any]] = lambda leaf: {}
 
 
+@accepting_filters
 def from_rule(rule: LeafRule) -> optax.GradientTransformationExtraArgs:
     """The transformation that applies `rule` to every trainable leaf."""
     check_axes(rule.axes)
@@ -149,11 +151,13 @@ def _update(rule: LeafRule, inputs: Inputs, state: Any, /, **_: Any) -> tuple[Sl
     count = fields.get("count")
     scalars, step, updates = rule.scalars(count), _jitted(rule.step), {}
     grads, factors = inputs.unscaled(inputs.grads)
+    factors += inputs.rescale
     for path, leaf in leaves.items():
         old, own = {name: slots[name][path] for name in needed[path]}, rule.for_path(scalars, path, leaf)
         if DECAY_MASK in selected:
             own = own._replace(weight_decay=_masked(own.weight_decay, selected[DECAY_MASK].get(path), path, leaf))
-        updates[path], new = step(Gradient(grads[path], factors), params.get(path), old, leaf, own)
+        with jax.named_scope(STEP_SCOPE):
+            updates[path], new = step(Gradient(grads[path], factors), params.get(path), old, leaf, own)
         for name in old:
             slots[name][path] = new[name]
     if not fields:

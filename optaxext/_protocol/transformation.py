@@ -1,18 +1,42 @@
 """The outside of every transformation: containers and Flax's boxes come off here, and go back on here."""
 
-import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from optaxext._protocol.briefing import Briefed
-from optaxext._protocol.descriptions import bare, map_own
-from optaxext._protocol.inputs import read_inputs
+from optaxext._protocol.descriptions import bare, describes, description_of, is_ours, is_packed, map_own, stored_name
+from optaxext._protocol.inputs import Inputs, read_inputs
+from optaxext._protocol.notes import STATE_SCOPE
 from optaxext._tree.boxes import rebox, unbox
 from optaxext._tree.dtypes import cast_like
 from optaxext._tree.paths import Leaves
+
+
+@describes(
+    inner=("inner",), metrics=lambda state: state.readings, first={"*": 0}, whole=("readings",), records=("readings",)
+)
+class WatchedState(NamedTuple):
+    """What `monitor` puts around a state that has figures to report, but no field for them."""
+
+    readings: dict[str, jax.Array]
+    inner: Any
+
+
+def watched(tree: Any) -> Any:
+    """`tree` with a `WatchedState` around each state whose description has `readings`."""
+
+    def visit(state: Any) -> Any:
+        if not is_ours(state) or is_packed(state) or isinstance(state, WatchedState):
+            return state
+        readings = {name: jnp.zeros((), dtype) for name, dtype in description_of(state).readings.items()}
+        state = state._make(map(watched, state))
+        return WatchedState(readings, state) if readings else state
+
+    return jax.tree.map(visit, tree, is_leaf=is_ours)
 
 
 def transformation(
@@ -24,16 +48,36 @@ def transformation(
     """
 
     def init_fn(params: optax.Params) -> Any:
-        return init(Leaves.of(params))
+        leaves = Leaves.of(params)
+        return _mirroring(init(leaves), params) if leaves.is_placeholder else init(leaves)
+
+    def step(inputs: Inputs, old: Any, extra: Mapping[str, Any]) -> tuple[Mapping[str, jax.Array], Any]:
+        if isinstance(old, WatchedState):
+            readings = dict(bare(old).readings)
+            steps, inner = step(inputs._replace(readings=readings), old.inner, extra)
+            new = WatchedState(readings, inner)
+        else:
+            with jax.named_scope(STATE_SCOPE + stored_name(old)):
+                steps, new = update(inputs, bare(old), **extra)
+        return steps, map_own(lambda before, after: rebox(before, cast_like(unbox(before), after)), old, new)
 
     def update_fn(updates: optax.Updates, state: Any, params: optax.Params = None, **extra: Any) -> tuple[Any, Any]:
         briefed = state if isinstance(state, Briefed) else None
-        old = briefed.state if briefed else state
         inputs = read_inputs(updates, params, briefed)
-        steps, new = update(inputs, bare(old), **extra)
-        new = map_own(lambda before, after: rebox(before, cast_like(unbox(before), after)), old, new)
-        steps = {path: step for path, step in steps.items() if path in inputs.grads}
-        tree = inputs.grad_leaves.updates(steps, inputs.param_leaves)
-        return tree, dataclasses.replace(briefed, state=new) if briefed else new
+        steps, new = step(inputs, briefed.state if briefed else state, extra)
+        steps = {path: own for path, own in steps.items() if path in inputs.grads}
+        return inputs.grad_leaves.updates(steps, inputs.param_leaves), briefed.holding(new) if briefed else new
 
     return optax.GradientTransformationExtraArgs(init_fn, update_fn)
+
+
+def _mirroring(tree: Any, placeholder: Any) -> Any:
+    """`optax.tree.map_params` finds the fields that mirror the parameters by where `init` puts its placeholder."""
+
+    def visit(state: Any) -> Any:
+        if not is_ours(state):
+            return state
+        mirrors, fields = description_of(state).mirrors, state._asdict().items()
+        return state._make(placeholder if name in mirrors else _mirroring(own, placeholder) for name, own in fields)
+
+    return jax.tree.map(visit, tree, is_leaf=is_ours)

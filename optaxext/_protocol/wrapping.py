@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import optax
 
 from optaxext._math.reads import Gradient
-from optaxext._protocol.briefing import NO_VIEWS, Views, brief, debrief
+from optaxext._protocol.briefing import NO_VIEWS, Briefed, Factors, Views, brief, debrief, ends_in_rounding
 from optaxext._protocol.descriptions import is_ours, repack, unpack
 from optaxext._protocol.inputs import Inputs
-from optaxext._protocol.notes import muted
+from optaxext._protocol.notes import RESCALE_SCOPE, muted
 from optaxext._tree.checks import is_traced
 from optaxext._tree.dtypes import cast_like, is_half, is_trainable, update_dtype, widen
 from optaxext._tree.paths import Leaves
@@ -38,7 +38,8 @@ def init_inner(inner: optax.GradientTransformation, params: Leaves, paths: Itera
     if not any(map(is_half, own.values())):
         return inner.init(params.only(_views(own)))
     try:
-        state = inner.init(params.only({path: x if is_half(x) else _view(x) for path, x in own.items()}))
+        with jax.numpy_dtype_promotion("standard"):  # Optax's parts will get float32, whatever they make of this
+            state = inner.init(params.only({path: x if is_half(x) else _view(x) for path, x in own.items()}))
     except ValueError:
         # `optax.inject_hyperparams` rounds settings to the parameters' dtype, and 0.999 to 1. A true fault comes again.
         return inner.init(params.only(_views(own)))
@@ -59,22 +60,34 @@ def update_inner(
     grads: Mapping[str, jax.Array],
     state: Any,
     extra: Mapping[str, Any],
-    factors: tuple[jax.Array, ...] = (),
+    factors: Factors = (),
+    *,
+    clip: Factors = (),
+    rescale: Factors = (),
 ) -> tuple[Arrays, Any]:
-    """The updates of `inner` for `grads` times `factors`, by path, and its new state in the dtypes of the old."""
+    """The updates of `inner` by path, and its new state in the dtypes of the old.
+
+    The gradients are multiplied by `factors` and `clip`, and the updates by `rescale`.
+    """
     originals, earlier = inputs.unscaled(grads)
-    factors = (*earlier, *factors)
+    factors, rescale = (*earlier, *factors, *clip), (*inputs.rescale, *rescale)
+    if all(grad is inputs.grads.get(path) for path, grad in grads.items()):
+        clip = (*inputs.clip, *clip)
     params = {path: inputs.subjects[path] for path in grads}
     scaled = {path: Gradient(grad, factors).value if factors else _view(grad) for path, grad in originals.items()}
     views = Views(scaled, originals, factors), Views(_views(params), params)
     narrow = {path: leaf.dtype for path in grads if is_half(leaf := inputs.stored.arrays[path])}
     # Outside jit the views are stored already.
     known = [own if all(map(is_traced, own.views.values())) else NO_VIEWS for own in views]
-    briefed = brief(state, known[0], known[1], narrow) if narrow or factors else state
+    passed, kept = (rescale, ()) if narrow and ends_in_rounding(state) else ((), rescale)
+    briefing = Briefed(None, known[0], known[1], tuple(narrow.items()), clip, passed)
+    briefed = brief(state, briefing) if narrow or factors or clip else state
     grad_tree, param_tree = (inputs.stored.only(own.views) for own in views)
     updates, new = inner.update(grad_tree, briefed, None if inputs.params is None else param_tree, **extra)
     arrays = Leaves.of(updates).arrays
     steps = {path: jnp.asarray(arrays[path], update_dtype(params[path])) for path in grads}
+    with jax.named_scope(RESCALE_SCOPE):
+        steps = {path: Gradient(step, kept).value for path, step in steps.items()} if kept else steps
     return steps, cast_like(state, new if briefed is state else debrief(new))
 
 

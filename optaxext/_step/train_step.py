@@ -12,6 +12,7 @@ import optax
 from jax.ad_checkpoint import checkpoint_name
 from jax.interpreters import partial_eval
 
+from optaxext._advice.reviewed_step import ReviewedStep
 from optaxext._protocol.wrapping import as_transformation
 from optaxext._step import reasons
 from optaxext._step.graph import Graph, effects
@@ -33,7 +34,8 @@ def train_step(
     """A jitted `step(params, state, *args, **extra) -> params, state, loss` that never holds all gradients at once.
 
     It returns what `jax.value_and_grad`, `tx.update` and `optax.apply_updates` return, up to rounding. `describe_step`
-    says which leaves step inside the backward pass, and why the others do not.
+    says which leaves step inside the backward pass, and why the others do not. Its first call gives the warnings of
+    `describe`, as `SetupWarning`s.
 
     ```python
     import jax, jax.numpy as jnp, optaxext as ox
@@ -64,7 +66,8 @@ def train_step(
     if not isinstance(in_backward, bool | np.bool_) and not (isinstance(in_backward, str) and in_backward == "auto"):
         raise ValueError(f'in_backward must be True, False or "auto", got {in_backward!r}. Pass "auto" if in doubt.')
     mode = in_backward if isinstance(in_backward, str) else bool(in_backward)
-    return Recipe(loss_fn, as_transformation("tx", tx), bool(has_aux), mode, bool(donate)).jitted()
+    recipe = Recipe(loss_fn, as_transformation("tx", tx), bool(has_aux), mode, bool(donate))
+    return ReviewedStep(recipe.jitted(), recipe.tx)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +82,6 @@ class Recipe:
 
     def jitted(self, on_plan: Callable[[Plan], None] = lambda plan: None) -> Any:
         def train_step(params: optax.Params, state: optax.OptState, /, *args: Any, **extra: Any) -> Any:
-            # This body runs once for each trace, so a warning about `tx` or `params` belongs here.
             results, plan = self._step(params, state, args, extra)
             on_plan(plan)
             return results

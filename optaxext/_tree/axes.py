@@ -12,7 +12,7 @@ from typing import Any
 from optaxext._tree.checks import check_count, check_flag, is_traced
 from optaxext._tree.dtypes import is_trainable
 from optaxext._tree.layout import Layout
-from optaxext._tree.selectors import Selector, check_selector, matches, require_match
+from optaxext._tree.selectors import Selector, check_selector, is_nnx_filter, matches, require_match
 
 AxisSpec = int | tuple[int, ...]
 
@@ -96,7 +96,7 @@ def layout_of(
     stack = _resolve(rule, "stack", path, leaf.shape)
     free = [axis for axis in range(len(leaf.shape)) if axis not in stack]
     if not rule.factored or len(free) < 2 or 0 in leaf.shape:
-        return Layout(len(leaf.shape), stack=stack)
+        return Layout(len(leaf.shape), stack=stack, is_chosen=True)
     if rule.rows is not None:
         rows, cols = (_resolve(rule, role, path, leaf.shape) for role in ("rows", "cols"))
         if len({*rows, *cols, *stack}) < len(rows + cols + stack):
@@ -150,3 +150,25 @@ def _as_tuple(role: str, value: Any) -> tuple[int, ...]:
 
 
 _DEFAULT = Axes()
+
+
+def matrices(axes: AxesRules = Axes()) -> Selector:
+    """A selector of the leaves that have two or more axes besides their stack: the usual mask for weight decay.
+
+    Pass it the optimizer's `axes`, and a scanned norm's scale of shape (layers, width) counts as the vector that it is.
+
+    ```python
+    import optaxext as ox
+
+    axes = {"layers/**": ox.Axes(stack=0)}
+    tx = ox.adafactor(1e-2, axes=axes, weight_decay=0.1, weight_decay_mask=ox.matrices(axes))
+    ```
+    """
+    check_axes(axes)
+    if any(map(is_nnx_filter, _rules(axes))):
+        raise ValueError("matrices cannot read an NNX filter among the keys of axes. Select the stacks by path.")
+
+    def matrices(path: str, leaf: Any) -> bool:
+        return len(leaf.shape) - len(_resolve(_rule_for(axes, path, leaf), "stack", path, leaf.shape)) >= 2
+
+    return matrices

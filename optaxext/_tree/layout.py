@@ -11,6 +11,7 @@ class Layout:
     rows: tuple[int, ...] = ()
     cols: tuple[int, ...] = ()
     stack: tuple[int, ...] = ()
+    is_chosen: bool = dataclasses.field(default=False, compare=False)  # unfactored on request, not for its size
 
     @property
     def factored(self) -> bool:

@@ -38,7 +38,7 @@ def masked_paths(name: str, mask: Any, params: Leaves) -> set[str]:
 
 def mask_flags(name: str, mask: Any, params: Leaves) -> dict[str, Any]:
     """For each path that `mask` selects: True, or an array of flags for its parts, such as the experts of a stack."""
-    if mask is None:
+    if mask is None or not params.arrays:
         return dict.fromkeys(params.arrays, True)
     if _is_flag_tree(mask):
         return _flagged(name, mask, params.arrays)

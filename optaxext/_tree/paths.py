@@ -14,6 +14,7 @@ from optaxext._tree.boxes import is_box, rebox, unbox
 from optaxext._tree.dtypes import is_trainable, update_dtype
 from optaxext._tree.sharding import zero_update
 
+ANY_PATH = "**"  # as a key, it makes a tree stand for any other
 _LISTED_PATHS = 8
 
 
@@ -53,12 +54,24 @@ class Leaves:
         bare = ((path, _as_array(unbox(node))) for path, node in nodes.items())
         return cls(treedef, nodes, {path: leaf for path, leaf in bare if is_trainable(leaf)})
 
+    @property
+    def is_placeholder(self) -> bool:
+        """Whether this is what `optax.tree.map_params` gives `init` in place of the parameters."""
+        return not self.nodes and "_ParamsPlaceholder" in str(self.treedef)
+
+    @property
+    def stands_for_any(self) -> bool:
+        """Whether the real parameters are unknown, so that no selector can be judged."""
+        return self.is_placeholder or ANY_PATH in self.nodes
+
     @functools.cached_property
     def selectable(self) -> dict[str, Any]:
         """Every array, trainable or not, and None where a wrapper or a mask has taken a leaf out.
 
         A selector that picks only integer leaves, or only those of another group, is no mistake.
         """
+        if self.stands_for_any:
+            return {ANY_PATH: None}
         tree = jax.tree.unflatten(self.treedef, self.nodes.values())
         holes = jax.tree.map(lambda node: None if _is_masked(node) else node, tree, is_leaf=_is_masked)
         others = {path: unbox(node) for path, node in Leaves.of(holes).nodes.items() if path not in self.arrays}

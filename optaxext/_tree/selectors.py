@@ -1,11 +1,14 @@
-"""Selectors pick leaves by path: a glob, a compiled regular expression, a function, or a list of these."""
+"""Selectors pick leaves by path: a glob, a compiled regular expression, a function, an NNX filter, or a list."""
 
 import difflib
 import fnmatch
 import functools
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
+
+from optaxext._tree.paths import ANY_PATH
 
 Selector: TypeAlias = "str | re.Pattern[str] | Callable[[str, Any], bool] | Sequence[Selector]"
 
@@ -17,6 +20,12 @@ def is_selector(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return all(is_selector(part) for part in value)
     return isinstance(value, str | re.Pattern) or callable(value)
+
+
+def is_nnx_filter(value: Any) -> bool:
+    """Whether `value` is a type of NNX variable, or one of NNX's predicates. A program without Flax has none."""
+    variable = getattr(sys.modules.get("flax.nnx"), "Variable", ())
+    return issubclass(value, variable) if isinstance(value, type) else type(value).__module__ == "flax.nnx.filterlib"
 
 
 def check_selector(name: str, value: Any) -> None:
@@ -50,7 +59,7 @@ def require_match(owner: str, selector: Selector, leaves: Mapping[str, Any]) -> 
         for part in selector:
             require_match(owner, part, leaves)
         return
-    if not any(matches(selector, path, leaf) for path, leaf in leaves.items()):
+    if ANY_PATH not in leaves and not any(matches(selector, path, leaf) for path, leaf in leaves.items()):
         shown = show_selector(selector)
         raise ValueError(
             f"{owner} selects nothing with {shown}. Nearest paths: {', '.join(_nearest(shown, list(leaves)))}. "

@@ -4,6 +4,8 @@ The inner optimizer always runs, and its results are then kept or discarded entr
 arithmetic, where a `lax.cond` would copy every full-size tree that it returns.
 """
 
+import functools
+import operator
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +15,7 @@ from jax import lax
 
 from optaxext._math.control import choose
 from optaxext._math.norms import global_norm
-from optaxext._math.spikes import BLANK, History, judge
+from optaxext._math.spikes import BLANK, History, judge, threshold
 from optaxext._protocol.descriptions import describes
 from optaxext._protocol.inputs import Inputs, check_state_shapes
 from optaxext._protocol.transformation import transformation
@@ -28,6 +30,7 @@ from optaxext._tree.sharding import refuse_split, varying_axes
     inner=("inner",),
     metrics=lambda state: {"spikes/skipped": state.skipped},
     gate=lambda old, new: new.skipped == old.skipped,
+    readings={"spikes/threshold": float},
     optional=True,
     first={"*_norms": BLANK, "*": 0},
     layouts=("*_norms",),
@@ -46,9 +49,10 @@ def skip_spikes(
 ) -> optax.GradientTransformationExtraArgs:
     """Drops a step whose gradient is not finite or is a spike: its updates are zero and `inner` keeps its state.
 
-    A spike's global norm exceeds the mean of the last `window` accepted norms by `sigma` standard deviations. None is
-    looked for until half a window is known. Once half of the last `window` finite steps were spikes, the rise is taken
-    to be lasting, and their norms become the accepted ones. `metrics` counts dropped steps as `spikes/skipped`.
+    A spike's global norm exceeds the mean of the last `window` accepted norms by `sigma` standard deviations. Zero
+    norms and gross outliers count in neither. No spike is looked for until half a window is known. Once half of the
+    last `window` finite steps were spikes, the rise is taken to be lasting, and their norms become the accepted ones.
+    `metrics` counts dropped steps as `spikes/skipped`.
 
     ```python
     import optaxext as ox
@@ -71,6 +75,8 @@ def skip_spikes(
         history = History(state.accepted_norms, state.rejected_norms)
         dtype = history.accepted.dtype
         accept, history = judge(history, _shared_norm(inputs).astype(dtype), jnp.asarray(sigma, dtype))
+        if inputs.readings:
+            inputs.readings["spikes/threshold"] = threshold(history.accepted, jnp.asarray(sigma, dtype))
 
         steps, stepped = update_inner(inner, inputs, dense_gradients(inputs), state.inner, extra)
         skipped = jnp.where(accept, state.skipped, optax.safe_increment(state.skipped))
@@ -81,7 +87,9 @@ def skip_spikes(
 
 
 def _shared_norm(inputs: Inputs) -> jax.Array:
-    """The global norm. Where `shard_map` gives each device its own gradient, the largest, so that all decide alike."""
-    norm = global_norm([lax.stop_gradient(grad) for grad in inputs.grads.values()])
+    """The global norm before any `clip_norm`. Under `shard_map` it is the devices' largest, so all decide alike."""
+    grads, factors = lax.stop_gradient(inputs.unscaled(inputs.grads))
+    norm = global_norm(list(grads.values()), factors)
+    norm = functools.reduce(operator.truediv, lax.stop_gradient(inputs.clip), norm)
     devices = tuple(varying_axes(norm))
     return lax.pmax(jnp.where(jnp.isnan(norm), jnp.inf, norm), devices) if devices else norm

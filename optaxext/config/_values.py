@@ -13,7 +13,7 @@ from typing import Any
 import jax.numpy as jnp
 import optax
 
-from optaxext._tree.axes import Axes, AxesRules
+from optaxext._tree.axes import Axes, AxesRules, matrices
 from optaxext._tree.checks import check_positive, check_range, is_traced
 from optaxext._tree.masks import masked_paths, require_mask_fits
 from optaxext._tree.paths import Leaves
@@ -130,7 +130,10 @@ def read_selector(node: Node, *, takes_axis: bool = False) -> Any:
     if takes_axis and type(node.value) is int:
         return node.value
     if isinstance(node.value, dict) and node.value:
-        return _read_regex(node.fields(("regex",), "a selector")["regex"])
+        (kind, child), *others = node.fields(("regex", "matrices"), "a selector").items()
+        if others:
+            raise node.error("A selector has one key. To pick what either does, write a list of two.")
+        return _read_regex(child) if kind == "regex" else matrices(read_axes(child))
     if not (isinstance(node.value, str) and node.value):
         raise node.mismatch("a selector", 'Write a glob such as "**/kernel", {regex: ...}, or a list of these.')
     return node.value

@@ -28,9 +28,7 @@ def test_the_tag_gives_the_weight_that_numpy_does_however_far_it_falls(seed):
     landed = np.float32((weight + (update + owed)).astype(dtype))
     np.testing.assert_array_equal(np.float32((weight + np.asarray(step)).astype(dtype)), landed)
     exact = np.float64(weight) + update + owed
-    assert np.all(
-        np.abs(landed + np.float64(left) - exact) <= 2.0**-17 * np.abs(update) + 2.0**-22 * np.abs(weight)
-    )
+    assert np.all(np.abs(landed + np.float64(left) - exact) <= 2.0**-17 * np.abs(update) + 2.0**-22 * np.abs(weight))
 
 
 @HALVES

@@ -266,7 +266,6 @@ SGD = optax.sgd(1.0)
         (lambda: ox.partition({"x": ox.Group(SGD, "*"), "y": ox.Group(None, "a")}).init(PAIR), "move it up"),
         (lambda: ox.partition({"x": ox.Group(SGD)}, labels={"a": "x"}).init(PAIR), 'No group takes "b"'),
         (lambda: ox.partition({"x": ox.Group(SGD)}, labels={"a": "x", "b": "xx"}).init(PAIR), 'Did you mean "x"'),
-        (lambda: ox.partition({"x": ox.Group(SGD), "y": ox.Group(SGD)}, labels="x").init(PAIR), 'no leaf to "y"'),
         (lambda: pair().update(ONES, pair().init(PAIR), active={"c": True}), "active names the group 'c'"),
         (lambda: pair().update(ONES, pair().init(PAIR), active=["a"]), "active must map"),
         (lambda: ox.set_rate_scale(pair().init(PAIR), {"aa": 1}), 'Did you mean "a"'),

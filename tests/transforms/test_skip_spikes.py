@@ -184,3 +184,30 @@ def test_around_adafactor_nothing_of_a_parameters_size_is_stored():
 def test_a_bad_setting_is_refused_at_once(options, message):
     with pytest.raises(ValueError, match=message):
         ox.skip_spikes(**{"inner": optax.sgd(1.0), **options})
+
+
+def test_an_outlier_in_the_first_steps_hides_no_later_spike():
+    norms = 1 + 0.05 * np.random.default_rng(0).standard_normal(110)
+    norms[0], norms[100] = 300, 100
+    assert skipped_steps(norms, window=128) == [100]
+
+
+def test_a_gradient_that_is_mostly_zero_is_judged_against_its_own_kind():
+    assert skipped_steps(([1.0] + [0.0] * 29) * 6 + [100.0]) == [180]
+
+
+@pytest.mark.parametrize("window", [2, 3, 4])
+def test_a_short_window_drops_no_ordinary_noise(window):
+    assert skipped_steps([*(1 + 0.05 * np.random.default_rng(window).standard_normal(500)), 10], window) == [500]
+
+
+@pytest.mark.parametrize("bad", [1e3, np.nan])
+@pytest.mark.parametrize("is_jitted", [False, True])
+def test_a_guard_in_a_group_sees_through_the_clip_and_keeps_a_nan_to_itself(bad, is_jitted):
+    groups = {"a": ox.Group(ox.skip_spikes(optax.sgd(1.0), window=4), "a"), "b": ox.Group(optax.sgd(1.0))}
+    tx, params = ox.partition(groups, clip_norm=1.0), {"a": jnp.zeros(()), "b": jnp.zeros(())}
+    state, update = tx.init(params), jax.jit(tx.update) if is_jitted else tx.update
+    for size in (30.0, 31.0, 29.0, bad):
+        updates, state = update({"a": jnp.float32(size), "b": jnp.ones(())}, state, params)
+    assert (updates["a"], ox.metrics(state)["spikes/skipped/a"]) == (0, 1)
+    assert -1 <= updates["b"] < 0

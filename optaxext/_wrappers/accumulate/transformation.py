@@ -18,6 +18,7 @@ from optaxext._math.control import as_flag, branch, overwrite_if
 from optaxext._math.jaxprs import constant_zeros
 from optaxext._math.reads import scale
 from optaxext._protocol.descriptions import describes
+from optaxext._protocol.filters import accepting_filters
 from optaxext._protocol.inputs import Inputs, check_state_shapes
 from optaxext._protocol.transformation import transformation
 from optaxext._protocol.wrapping import as_transformation, dense_gradients, init_inner, update_inner, zero_updates
@@ -66,6 +67,7 @@ class AccumulateState(NamedTuple):
     inner: Any
 
 
+@accepting_filters
 def accumulate(
     inner: optax.GradientTransformation,
     rule: int | optax.Schedule | Rule,

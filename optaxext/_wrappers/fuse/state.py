@@ -13,6 +13,7 @@ from optaxext._wrappers.fuse.stacks import Row, stack, take
 
 @describes(
     inner=("inner",),
+    mirrors=("stacks", "rows"),
     unpack=lambda state: _unstacked(state),
     repack=lambda like, state: write_leaves(like, by_path(state)),
 )

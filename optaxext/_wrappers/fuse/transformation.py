@@ -13,7 +13,6 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optaxext._protocol.briefing import NO_VIEWS
 from optaxext._protocol.inputs import Inputs
 from optaxext._protocol.notes import note
 from optaxext._protocol.transformation import transformation
@@ -79,6 +78,8 @@ def fuse(
 
     def init(leaves: Leaves) -> FuseState:
         state = wrapped.init(leaves.only(leaves.arrays))
+        if leaves.is_placeholder:
+            return FuseState({}, {}, state)
         return fold(state, _plan_stacks(wrapped, leaves, state, limits))
 
     def update(inputs: Inputs, state: FuseState, /, **extra: Any) -> tuple[dict[str, Any], FuseState]:
@@ -88,11 +89,11 @@ def fuse(
         grads, factors = inputs.unscaled(dense_gradients(inputs))
 
         def as_a_wrapper(grads: Any, old: Any, params: Any) -> tuple[dict[str, Any], Any]:
-            own = inputs._replace(grads=grads, params=params, scaled=NO_VIEWS)
+            own = inputs._replace(grads=grads, params=params)
             return update_inner(wrapped, own, grads, old, extra, factors)
 
         # `inner` gets what it would without `fuse`: float32 views only where a wrapper further out has made them.
-        call = as_a_wrapper if inputs.is_wrapped else _plain_call(wrapped, tree, extra)
+        call = as_a_wrapper if inputs.briefed else _plain_call(wrapped, tree, extra)
         step = _flat_step(call, _state_builder(wrapped, inputs.stored, treedef, nodes))
         steps, new = _run_fused(step, (dict(grads), inputs.params, stored), inputs, limits)
         return take_all(steps), cast_like(state, write_leaves(state, new))

@@ -6,10 +6,11 @@ from typing import Any, TypeVar
 import jax.numpy as jnp
 import optax
 
-from optaxext._protocol.descriptions import bare, map_own
-from optaxext._tree.boxes import rebox
+from optaxext._protocol.descriptions import map_own, scalars_of
+from optaxext._tree.boxes import rebox, unbox
 from optaxext._tree.checks import check_range
 from optaxext._tree.dtypes import Scalar
+from optaxext._tree.memory import placed_like
 from optaxext._tree.states import find, replace, require_state
 from optaxext._wrappers.partition.groups import require_group
 from optaxext._wrappers.partition.plateau import observe_loss
@@ -81,12 +82,16 @@ def _require_partition(owner: str, state: Any) -> None:
         )
 
 
+def _stored_like(old: Any, new: Any) -> Any:
+    return rebox(old, placed_like(unbox(old), new))
+
+
 def _map_groups(state: Any, change: Callable[[str, Any], GroupState | None], prefix: str = "") -> Any:
     def changed(name: str, group: GroupState | None) -> GroupState | None:
         if group is None:
             return change(name, None)
         inner = _map_groups(group.inner, change, f"{name}/")
-        return map_own(rebox, group, change(name, bare(group)._replace(inner=inner)))
+        return map_own(_stored_like, group, change(name, scalars_of(group)._replace(inner=inner)))
 
     def visit(node: PartitionState) -> PartitionState:
         return PartitionState({name: changed(prefix + name, group) for name, group in node.groups.items()})

@@ -85,7 +85,7 @@ def check_groups(groups: Mapping[str, Group], labels: Any) -> None:
 
 def assign(groups: Mapping[str, Group], labels: Any, params: Leaves) -> dict[str, list[str]]:
     """The trainable paths of each group."""
-    if labels is None:
+    if labels is None or not params.arrays:
         names = {path: _first_match(groups, path, leaf) for path, leaf in params.arrays.items()}
     else:
         nodes = _label_nodes(labels, params)
@@ -101,11 +101,8 @@ def assign(groups: Mapping[str, Group], labels: Any, params: Leaves) -> dict[str
 
 
 def require_members(groups: Mapping[str, Group], labels: Any, params: Leaves) -> None:
-    """Raises if a group gets no leaf, unless it is the one that takes the rest."""
-    if labels is not None:
-        used = {unbox(label) for label in _label_nodes(labels, params).values()}
-        if unused := [name for name in groups if name not in used]:
-            raise ValueError(f"labels gives no leaf to {quote_paths(unused)}. Label one, or remove the group.")
+    """Raises if a group's selector gets it no leaf. Labels may leave a group empty, as in `optax.partition`."""
+    if labels is not None or params.stands_for_any:
         return
     leaves = params.selectable
     winners = {_first_match(groups, path, leaf) for path, leaf in leaves.items() if leaf is not None}

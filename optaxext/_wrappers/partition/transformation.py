@@ -1,6 +1,7 @@
 """Named parameter groups, each with its own optimizer, rate and clock."""
 
 import functools
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -11,14 +12,16 @@ import optax
 
 from optaxext._math.control import as_flag, branch, choose
 from optaxext._math.norms import global_norm, limit_factors
-from optaxext._math.reads import scale
+from optaxext._protocol.briefing import Factors
 from optaxext._protocol.clocks import RateSource, remember_source
-from optaxext._protocol.descriptions import describes, has_stepped
+from optaxext._protocol.descriptions import describes, description_of, has_stepped, outermost, scalars_of
+from optaxext._protocol.filters import accepting_filters
 from optaxext._protocol.inputs import Inputs, value_at
 from optaxext._protocol.notes import note
+from optaxext._protocol.optax_tools import on_set_rate
 from optaxext._protocol.transformation import transformation
 from optaxext._protocol.wrapping import dense_gradients, init_inner, update_inner, zero_updates
-from optaxext._tree.boxes import rebox_tree
+from optaxext._tree.boxes import rebox, rebox_tree
 from optaxext._tree.checks import check_positive, is_traced
 from optaxext._tree.dtypes import Scalar, as_float, cast_like, statistics_dtype
 from optaxext._tree.paths import Leaves, quote_paths
@@ -35,9 +38,11 @@ from optaxext._wrappers.partition.groups import (
 from optaxext._wrappers.partition.plateau import PlateauState, init_plateau
 
 Arrays = dict[str, jax.Array]
-Factors = tuple[jax.Array, ...]
+
+ALL_FROZEN = "Every parameter is frozen, so nothing will learn. Give some to a Group that has an optimizer."
 
 
+@on_set_rate(lambda state, rate: _at_rate(state, rate))
 @describes(
     inner=("inner",),
     rate="learning_rate",
@@ -59,13 +64,14 @@ class GroupState(NamedTuple):
     inner: Any
 
 
-@describes(groups="groups")
+@describes(groups="groups", readings={"clip/count": jnp.int32})
 class PartitionState(NamedTuple):
     """A frozen group's state is None."""
 
     groups: dict[str, GroupState | None]
 
 
+@accepting_filters
 def partition(
     groups: Mapping[str, Group], *, labels: Any = None, clip_norm: Scalar | None = None
 ) -> optax.GradientTransformationExtraArgs:
@@ -102,6 +108,9 @@ def partition(
         members = assign(groups, labels, leaves)
         note("group", {path: name for name, paths in members.items() for path in paths})
         note("frozen", {path: True for name, paths in members.items() if name not in trained for path in paths})
+        is_whole = leaves.arrays and all(leaf is not None for leaf in leaves.selectable.values())
+        if is_whole and not any(members[name] for name in trained):
+            warnings.warn(ALL_FROZEN, stacklevel=3)
         states = {name: _init_group(group, leaves, members[name]) for name, group in trained.items()}
         for name, group in trained.items():
             if clock := {"step": "count", "epoch": "epoch"}.get(group.clock):
@@ -116,14 +125,20 @@ def partition(
         members, dense = assign(groups, labels, inputs.stored), dense_gradients(inputs)
         grads = {name: {path: dense[path] for path in members[name]} for name in trained}
         factors = {name: _weight_factors(group) for name, group in trained.items()}
+        clip: Factors = ()
         if clip_norm is not None:
             refuse_split("clip_norm", inputs.grads, inputs.params)
-            clip = limit_factors(_norm(grads, factors, flags), as_float(clip_norm))
-            factors = {name: (*own, *clip) for name, own in factors.items()}
+            norm = global_norm([_norm(grads[name], factors[name], flags[name], states[name]) for name in trained])
+            clip = limit_factors(norm, as_float(clip_norm))
+            if inputs.readings:
+                count = inputs.readings["clip/count"]
+                inputs.readings["clip/count"] = jnp.where(
+                    norm > as_float(clip_norm), optax.safe_increment(count), count
+                )
         steps: Arrays = {}
         for name, group in trained.items():
             passed = {**extra, "active": nested_flags[name]} if name in nested_flags else extra
-            step = functools.partial(_step_group, group, inputs, grads[name], factors[name], states[name], passed)
+            step = functools.partial(_step_group, group, inputs, grads[name], factors[name], clip, states[name], passed)
             own, states[name] = branch(flags[name], step, functools.partial(_rest, inputs, grads[name], states[name]))
             steps |= own
         return steps, PartitionState({name: states.get(name) for name in state.groups})
@@ -140,6 +155,17 @@ def _next_multiplier(state: GroupState) -> jax.Array:
     return state.rate_scale * (1 if state.plateau is None else state.plateau.scale)
 
 
+def _at_rate(state: GroupState, rate: Scalar) -> GroupState:
+    """After `optax.tree.set`. A factory's rate is reached through the multiplier; a ready optimizer may inject one."""
+    own = scalars_of(state)
+    if own.learning_rate is None:
+        has_rate = optax.tree.get_all_with_path(state.inner, "learning_rate")
+        return state._replace(inner=optax.tree.set(state.inner, learning_rate=rate)) if has_rate else state
+    unscaled = own.learning_rate * _next_multiplier(own._replace(rate_scale=1))
+    rate_scale = jnp.where(unscaled > 0, jnp.asarray(rate, unscaled.dtype) / unscaled, own.rate_scale)
+    return state._replace(rate_scale=rebox(state.rate_scale, rate_scale))
+
+
 def _init_group(group: Group, params: Leaves, paths: list[str]) -> GroupState:
     count, epoch = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
     rate = None if group.learning_rate is None else value_at(group.learning_rate, count)
@@ -149,14 +175,21 @@ def _init_group(group: Group, params: Leaves, paths: list[str]) -> GroupState:
 
 
 def _step_group(
-    group: Group, inputs: Inputs, grads: Arrays, factors: Factors, state: GroupState, extra: Mapping[str, Any]
+    group: Group,
+    inputs: Inputs,
+    grads: Arrays,
+    factors: Factors,
+    clip: Factors,
+    state: GroupState,
+    extra: Mapping[str, Any],
 ) -> tuple[Arrays, GroupState]:
     own = state._replace(inner=None)
     multiplier = _next_multiplier(own)
     if group.learning_rate is None:
         rate = None
-        updates, inner = update_inner(optimizer_at(group, None), inputs, grads, state.inner, extra, factors)
-        updates = {path: scale(update, multiplier) for path, update in updates.items()}
+        updates, inner = update_inner(
+            optimizer_at(group, None), inputs, grads, state.inner, extra, factors, clip=clip, rescale=(multiplier,)
+        )
     else:
         rate = value_at(group.learning_rate, own.epoch if group.clock == "epoch" else own.count)
         # With x64 enabled, a float64 rate would promote float32 leaves.
@@ -165,7 +198,9 @@ def _step_group(
         inner = _with_current_hyperparams(
             state.inner, lambda: init_inner(optimizer, inputs.param_leaves or inputs.grad_leaves, grads)
         )
-        updates, inner = update_inner(optimizer, inputs, grads, cast_like(state.inner, inner), extra, factors)
+        updates, inner = update_inner(
+            optimizer, inputs, grads, cast_like(state.inner, inner), extra, factors, clip=clip
+        )
     moved = own._replace(count=optax.safe_increment(own.count), learning_rate=rate, multiplier=multiplier)
     return updates, choose(has_stepped(state.inner, inner), moved, own)._replace(inner=inner)
 
@@ -189,14 +224,11 @@ def _weight_factors(group: Group) -> Factors:
     return (as_float(group.grad_weight),) if is_traced(group.grad_weight) or group.grad_weight != 1 else ()
 
 
-def _norm(grads: Mapping[str, Arrays], factors: Mapping[str, Factors], flags: Mapping[str, Any]) -> jax.Array:
-    """Of the weighted gradients of the groups that step."""
-
-    def norm_of(name: str) -> jax.Array:
-        own = functools.partial(global_norm, list(grads[name].values()), factors[name])
-        return branch(flags[name], own, lambda: as_float(0))
-
-    return global_norm([norm_of(name) for name in grads])
+def _norm(grads: Arrays, factors: Factors, is_active: Any, state: GroupState) -> jax.Array:
+    """A group's share of the global norm. One with a gate of its own keeps a NaN from the other groups."""
+    norm = branch(is_active, lambda: global_norm(list(grads.values()), factors), lambda: as_float(0))
+    is_gated = outermost(state.inner, lambda node: description_of(node).gate)
+    return jnp.where(jnp.isfinite(norm), norm, 0) if is_gated else norm
 
 
 def _read_active(active: Mapping[str, Any], state: PartitionState) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
