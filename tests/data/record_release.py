@@ -99,7 +99,7 @@ def signatures():
             found |= {f"{module.__name__}.{name}.{own}": member for own, member in members.items() if own[0] != "_"}
     return {
         name: [[own.name, own.kind.name, shown(own.default)] for own in inspect.signature(value).parameters.values()]
-        if callable(value)
+        if callable(value) and not (inspect.isclass(value) and issubclass(value, Exception))
         else []
         for name, value in found.items()
     }
