@@ -9,6 +9,7 @@ import optax
 
 import optaxext as ox
 from benchmarks import workloads
+from benchmarks.optimizer_races import light_optimizers, muon
 from benchmarks.timing import compiled, optimizer_step, optimizers, race
 from benchmarks.torch_peers import torch_peers
 
@@ -133,7 +134,7 @@ def wide_training(rounds: int) -> Figures:
 
 
 _OPTIMIZER_RACES = (adafactor, bfloat16, clipped, accumulate, adapters, many_adapters, groups, tracing)
-RACES = {each.__name__: each for each in (*_OPTIMIZER_RACES, training, wide_training)}
+RACES = {each.__name__: each for each in (*_OPTIMIZER_RACES, light_optimizers, muon, training, wide_training)}
 
 
 def _adafactors() -> dict[str, Any]:

@@ -20,6 +20,8 @@ _FUSED = "ox.fuse(ox.adafactor)"
 _SAME = 1.03
 # Ten times the leaves, with room for caches that hold the smaller problem only.
 _LINEAR = 15
+# T5-small's largest leaf, in float32.
+_EMBEDDING_MIB = 32128 * 512 * 4 / 2**20
 
 TARGETS = [
     Target("adafactor", "ox.adafactor", "step_ms", 1 / 3, "optax.adafactor"),
@@ -39,6 +41,13 @@ TARGETS = [
     Target("many_adapters", "5000 leaves", "step_ms", _LINEAR, "500 leaves"),
     Target("groups", "ox.partition", "step_ms", 1.05, "four apart"),
     Target("tracing", "10000 leaves", "trace_s", _LINEAR, "1000 leaves"),
+    Target("light_optimizers", "ox.came", "step_ms", 2, "optax.adamw"),
+    Target("light_optimizers", "ox.sinkgd", "step_ms", 3, "optax.adamw"),
+    Target("light_optimizers", "ox.adafactor, int8", "state_mib", 1.15 / 8, "optax.adamw"),
+    Target("light_optimizers", "ox.came, int8", "state_mib", 1.15 / 8, "optax.adamw"),
+    Target("light_optimizers", "ox.adafactor, int8", "temporary_mib", _EMBEDDING_MIB / 2),
+    Target("light_optimizers", "ox.came, int8", "temporary_mib", _EMBEDDING_MIB / 2),
+    Target("muon", "ox.normuon", "step_ms", 1, "optax.contrib.muon"),
 ]
 
 

@@ -75,8 +75,8 @@ def came(
         m = b1 m + (1 - b1) u
         p = p - lr m / sqrt(F((u - m)^2 + eps[1], b3)) - lr weight_decay p
 
-    A leaf that is not factored steps along m itself. The last average starts at zero, so early steps are up to
-    (1 - b3)^-1/2 times those of Adam at the same rate: warm the rate up.
+    A leaf that is not factored steps along m itself. The last average starts at zero, so by default the first step
+    has an RMS of about 11 times the rate. Use a warmup.
 
     ```python
     import optaxext as ox

@@ -107,7 +107,7 @@ def test_bfloat16_leaves_get_the_updates_of_their_float32_values(name):
     assert_close(first(narrow), first(narrow.astype(jnp.float32)), atol=1e-6)
 
 
-@pytest.mark.parametrize("is_sharded", [False, True])
+@pytest.mark.parametrize("is_sharded", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_scanned_layers_step_in_their_loop(name, is_sharded):
     params = tools.weights()
     if is_sharded:

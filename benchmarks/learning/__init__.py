@@ -1,0 +1,1 @@
+"""How well optimizers learn, on real text. `python -m benchmarks.learning` runs the study."""
