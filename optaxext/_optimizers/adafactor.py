@@ -42,6 +42,7 @@ class AdafactorState(NamedTuple):
     learning_rate: jax.Array  # of the latest update, or of step 0
 
 
+@on_set_rate(lambda state, rate: state)
 @describes(
     mirrors=("momentum", "momentum_before_rate", "momentum_codes", "momentum_before_rate_codes", "momentum_scales"),
     rate="learning_rate",

@@ -24,12 +24,14 @@ from optaxext._optimizers.momentum import (
     rounding_key,
 )
 from optaxext._protocol.descriptions import describes
+from optaxext._protocol.optax_tools import on_set_rate
 from optaxext._protocol.rule import DECAY_MASK, Leaf, Slot, Slots, Stepped
 from optaxext._tree.axes import Axes, AxesRules
 from optaxext._tree.checks import check_positive, check_range
 from optaxext._tree.dtypes import Scalar, as_float
 
 
+@on_set_rate(lambda state, rate: state)
 @describes(
     mirrors=("doubt_rows", "doubt_cols", *MOMENTUM_FIELDS),
     rate="learning_rate",

@@ -23,16 +23,19 @@ from optaxext._optimizers.momentum import (
     rounding_key,
 )
 from optaxext._protocol.descriptions import describes
+from optaxext._protocol.optax_tools import on_set_rate
 from optaxext._protocol.rule import Leaf, Slot, Slots, Stepped
 from optaxext._tree.axes import Axes, AxesRules
 from optaxext._tree.checks import check_flag
 from optaxext._tree.dtypes import Scalar, as_float
 from optaxext._tree.selectors import Selector
 
-_UPDATE_RMS = 0.2
+# That of AdamW's updates. With no momentum a gradient is stepped along once, not many times, and needs an RMS of 1.
+_RMS_WITH_MOMENTUM = 0.2
 _EPS = 1e-10
 
 
+@on_set_rate(lambda state, rate: state)
 @describes(mirrors=("neurons", *MOMENTUM_FIELDS), rate="learning_rate", first={"*": 0})
 class NorMuonState(NamedTuple):
     """A matrix has `neurons`, and momentum that is plain, coded or absent. Every other leaf has `moments`."""
@@ -76,7 +79,7 @@ def normuon(
         m = momentum m + (1 - momentum) g
         o = Newton-Schulz(momentum m + (1 - momentum) g if nesterov else m)
         v = b2 v + (1 - b2) mean over rows of o^2;   u = o / sqrt(v)
-        p = p - 0.2 lr u / rms(u) - lr weight_decay p
+        p = p - s lr u / rms(u) - lr weight_decay p,   where s is 0.2, or 1 if momentum is None
 
     Every other leaf steps as under `adafactor(lr, multiply_by_parameter_scale=False)`.
 
@@ -89,7 +92,7 @@ def normuon(
 
     Args:
         learning_rate: A number or a schedule. Start from one that suits AdamW.
-        momentum: None orthogonalises the gradient itself, and keeps one number a neuron.
+        momentum: None orthogonalises the gradient itself, keeps one number a neuron, and steps five times as far.
         b2: The decay of each neuron's second moment.
         nesterov: Whether to look ahead along the gradient.
         iterations: Rounds of Newton-Schulz.
@@ -144,5 +147,6 @@ def _direction(grad: Gradient, slots: Slots, leaf: Leaf, numbers: _Numbers, gain
     neurons = slots["neurons"] + numbers.neuron_mix * (squares - slots["neurons"])
     by_neuron = 1 / (safe.sqrt(neurons) + _EPS)
     rms = safe.sqrt(mean_over(squares * by_neuron**2, layout.cols, layout.col_axes))
-    by_neuron *= spread(_UPDATE_RMS * gain / (rms + _EPS), layout.matrix_axes, layout.col_axes)
+    size = gain if numbers.momentum is None else _RMS_WITH_MOMENTUM * gain
+    by_neuron *= spread(size / (rms + _EPS), layout.matrix_axes, layout.col_axes)
     return scale(orthogonal, spread(by_neuron, layout.col_axes, layout.axes)), new | {"neurons": neurons}

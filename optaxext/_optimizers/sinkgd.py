@@ -12,13 +12,13 @@ from optaxext._math.statistics import Normalizer
 from optaxext._optimizers.frame import is_matrix, optimizer
 from optaxext._optimizers.hidden_layers import OTHERS_DECAY, checked_iterations, matrix_masks, others_normalizer
 from optaxext._protocol.descriptions import describes
+from optaxext._protocol.optax_tools import on_set_rate
 from optaxext._protocol.rule import Leaf, Slots, Stepped
 from optaxext._tree.axes import Axes, AxesRules
 from optaxext._tree.selectors import Selector
 
-_UPDATE_RMS = 0.2
 
-
+@on_set_rate(lambda state, rate: state)
 @describes(rate="learning_rate", first={"*": 0})
 class SinkGDState(NamedTuple):
     """Only leaves that are not matrices have moments."""
@@ -46,7 +46,7 @@ def sinkgd(
     For a matrix of shape (inputs, neurons), starting from u = g:
 
         `iterations` times:  scale each column of u to an RMS of 1, and then each row
-        p = p - 0.2 lr u - lr weight_decay p
+        p = p - lr u - lr weight_decay p
 
     Every other leaf steps as under `adafactor(lr, multiply_by_parameter_scale=False)`.
 
@@ -82,4 +82,4 @@ def sinkgd(
 def _direction(grad: Gradient, slots: Slots, leaf: Leaf, numbers: _Numbers, gain: jax.Array) -> Stepped:
     if not is_matrix(leaf):
         return divide_by_moments(grad, slots, leaf, numbers.others, gain)
-    return scale(balance(grad, leaf.layout, numbers.iterations).value, _UPDATE_RMS * gain), {}
+    return scale(balance(grad, leaf.layout, numbers.iterations).value, gain), {}

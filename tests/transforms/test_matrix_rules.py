@@ -22,7 +22,7 @@ from tests.runs import runner
 
 RECORDED = json.loads(pathlib.Path(recording.__file__).with_name("optimizer_references.json").read_text())
 RULES = {"normuon": ox.normuon, "stateless": functools.partial(ox.normuon, momentum=None), "sinkgd": ox.sinkgd}
-UPDATE_RMS = {"normuon": 0.2, "stateless": 0.2, "sinkgd": 0.2}
+UPDATE_RMS = {"normuon": 0.2, "stateless": 1.0, "sinkgd": 1.0}
 
 each_rule = pytest.mark.parametrize("rule", RULES)
 
@@ -40,7 +40,9 @@ def first_step(rule):
 
 @pytest.mark.parametrize("recorded", RECORDED["normuon"], ids=lambda recorded: str(recorded["options"]))
 def test_normuon_follows_pytorch_optimizer(recorded):
-    run = runner(ox.normuon(recording.RATE, **recorded["options"]))
+    # Its updates have an RMS of 0.2 at a momentum of 0 too.
+    factor = 0.2 / UPDATE_RMS["stateless" if recorded["options"] == {"momentum": None} else "normuon"]
+    run = runner(ox.normuon(factor * recording.RATE, **recorded["options"]))
     for kind, expected in recorded["moved"].items():
         params, grads = recording.problem(kind, recording.MATRICES)
         for name, final in run(params, grads)[0].items():
@@ -75,7 +77,7 @@ def test_stacked_and_split_kernels_step_as_plain_matrices(rule):
     apart = jnp.stack([final.pop("first"), final.pop("second")])
     final |= {"middle": final["middle"].swapaxes(0, 1), "turned": final["turned"].mT}
     for name, own in final.items():
-        np.testing.assert_allclose(own.reshape(apart.shape), apart, atol=2e-5, err_msg=name)
+        np.testing.assert_allclose(own.reshape(apart.shape), apart, atol=1e-4, err_msg=name)
 
 
 @each_rule
@@ -98,7 +100,7 @@ def test_the_step_has_a_fixed_rms_descends_and_ignores_the_gradients_size(rule, 
     step = first_step(rule)(grad * 10.0**exponent)
     assert np.sqrt(np.mean(step**2)) == pytest.approx(UPDATE_RMS[rule], rel=1e-4)
     assert np.vdot(step, grad) < 0
-    assert_close(step, first_step(rule)(grad), atol=2e-4)
+    assert_close(step, first_step(rule)(grad), atol=1e-3 * UPDATE_RMS[rule])
 
 
 @each_rule

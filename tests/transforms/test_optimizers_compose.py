@@ -6,6 +6,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -69,6 +70,11 @@ def test_a_sharded_run_equals_one_device(name, kind):
     if "dtype_momentum" in SETTINGS[name]:
         local = {path: own.sharding.shard_shape(own.shape) for path, own in state.momentum_scales.items()}
         assert local == {"layers": (4, 4, 1), "left": (2, 1), "right": (2, 1)}
+
+
+def test_setting_the_recorded_rate_does_not_make_the_report_differ_from_the_step(name):
+    state = optax.tree.set(optimizer(name).init(PARAMS), learning_rate=0.5)
+    assert ox.learning_rates(state)["default"] == pytest.approx(1e-2)
 
 
 def test_flax_metadata_of_the_state_fits_the_mesh(name):
