@@ -59,6 +59,21 @@ def on_tpu() -> Table:
     return table
 
 
+def offloaded() -> Table:
+    """What a step holds in a TPU's own memory, with the parameters and the gradients."""
+    table, params = {}, {str(index): jax.ShapeDtypeStruct((4096, 4096), jnp.float32) for index in range(32)}
+    for name, tx in {ADAMW: optax.adamw(RATE), "ox.offload(optax.adamw)": ox.offload(optax.adamw(RATE))}.items():
+        mesh = jax.make_mesh((1,), ("chip",), (AxisType.Auto,), devices=[_tpu()])
+        placed = jax.tree.map(lambda leaf, mesh=mesh: _placed(leaf, NamedSharding(mesh, PartitionSpec())), params)
+        state = jax.tree.map(_placed, jax.eval_shape(tx.init, placed), ox.state_shardings(tx, placed))
+        use = _compile(tx, placed, state).memory_analysis()
+        table[name] = {
+            "device_mib": _mib(use.argument_size_in_bytes + use.temp_size_in_bytes),
+            "host_mib": _mib(use.host_argument_size_in_bytes),
+        }
+    return table
+
+
 def on_gpu() -> Table:
     table, params = {}, workloads.large()
     for name, tx in _optimizers().items():
@@ -105,7 +120,13 @@ def on_pod() -> Table:
     return table
 
 
-PARTS: dict[str, Callable[[], Table]] = {"tpu": on_tpu, "gpu": on_gpu, "coverage": coverage, "pod": on_pod}
+PARTS: dict[str, Callable[[], Table]] = {
+    "tpu": on_tpu,
+    "offload": offloaded,
+    "gpu": on_gpu,
+    "coverage": coverage,
+    "pod": on_pod,
+}
 
 
 def _optimizers() -> dict[str, optax.GradientTransformation]:

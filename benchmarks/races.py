@@ -29,6 +29,8 @@ def bfloat16(rounds: int) -> Figures:
     """T5-small in bfloat16"""
     txs = _adafactors() | {
         "ox.adafactor, kahan_summation": optax.chain(ox.adafactor(RATE), ox.kahan_summation()),
+        "the same in a group": _grouped(optax.chain(ox.adafactor(RATE), ox.kahan_summation())),
+        "ox.adafactor, int8 residue": optax.chain(ox.adafactor(RATE), ox.kahan_summation("int8")),
         "ox.adafactor, stochastic_rounding": optax.chain(ox.adafactor(RATE), ox.stochastic_rounding()),
         "optax.adamw": optax.adamw(RATE),
     }
@@ -36,10 +38,24 @@ def bfloat16(rounds: int) -> Figures:
 
 
 def clipped(rounds: int) -> Figures:
-    """T5-small after optax.clip_by_global_norm"""
+    """T5-small after a global-norm clip: Optax's in the first three rows"""
     txs = _adafactors() | {"optax.adamw": optax.adamw(RATE)}
     chains = {name: optax.chain(optax.clip_by_global_norm(1.0), tx) for name, tx in txs.items()}
+    chains["clip_norm"] = _grouped(ox.adafactor(RATE), clip_norm=1.0)
+    chains["a config's clip"] = ox.config.build({"learning_rate": RATE, "clip_norm": 1.0})
     return race(optimizers(chains, workloads.t5_small()), rounds)
+
+
+def wrapped(rounds: int) -> Figures:
+    """T5-small with Adafactor inside what a real run puts around it"""
+    selectors = {"embedding": "shared/**", "norms": "**/norm", "rest": None}
+    members = {name: ox.Group(ox.adafactor, glob, learning_rate=RATE) for name, glob in selectors.items()}
+    txs = {
+        "ox.adafactor": ox.adafactor(RATE),
+        "clip, guard and groups": ox.skip_spikes(ox.partition(members, clip_norm=1.0)),
+        "monitor": ox.monitor(ox.adafactor(RATE)),
+    }
+    return race(optimizers(txs, workloads.t5_small()), rounds)
 
 
 def accumulate(rounds: int) -> Figures:
@@ -133,7 +149,7 @@ def wide_training(rounds: int) -> Figures:
     return _training_steps(rounds, width=512, layers=6)
 
 
-_OPTIMIZER_RACES = (adafactor, bfloat16, clipped, accumulate, adapters, many_adapters, groups, tracing)
+_OPTIMIZER_RACES = (adafactor, bfloat16, clipped, wrapped, accumulate, adapters, many_adapters, groups, tracing)
 RACES = {each.__name__: each for each in (*_OPTIMIZER_RACES, light_optimizers, muon, training, wide_training)}
 
 
@@ -142,6 +158,10 @@ def _adafactors() -> dict[str, Any]:
     if jax.default_backend() != "cpu":
         txs["ox.adafactor, pallas"] = ox.adafactor(RATE, backend="pallas")
     return txs
+
+
+def _grouped(tx: Any, **options: Any) -> Any:
+    return ox.partition({"all": ox.Group(tx)}, **options)
 
 
 def _small_adafactor() -> Any:

@@ -16,6 +16,8 @@ class Target(NamedTuple):
 
 _MULTI_STEPS = "optax.MultiSteps, window of 8"
 _FUSED = "ox.fuse(ox.adafactor)"
+_KAHAN = ("ox.adafactor, kahan_summation", "the same in a group", "ox.adafactor, int8 residue")
+_CLIPS = ("clip_norm", "a config's clip")
 # Equal programs differ by this much from run to run.
 _SAME = 1.03
 # Ten times the leaves, with room for caches that hold the smaller problem only.
@@ -30,10 +32,20 @@ TARGETS = [
     Target("adafactor", "ox.adafactor", "temporary_mib", 8),
     Target("adafactor", _FUSED, "step_ms", _SAME, "ox.adafactor"),
     Target("bfloat16", "ox.adafactor", "temporary_mib", 8),
+    *(Target("bfloat16", name, "step_ms", 2, "ox.adafactor") for name in _KAHAN),
+    *(Target("bfloat16", name, "temporary_mib", 8) for name in _KAHAN),
+    Target("bfloat16", "ox.adafactor, stochastic_rounding", "step_ms", 1.6, "ox.adafactor"),
+    Target("bfloat16", "ox.adafactor, stochastic_rounding", "compile_s", 1.6, "ox.adafactor"),
+    *(Target("clipped", name, "step_ms", 1 / 3, "optax.adafactor") for name in _CLIPS),
+    *(Target("clipped", name, "temporary_mib", 8) for name in _CLIPS),
+    Target("wrapped", "clip, guard and groups", "step_ms", 1.3, "ox.adafactor"),
+    Target("wrapped", "clip, guard and groups", "temporary_mib", 8),
+    Target("wrapped", "monitor", "step_ms", 1.3, "ox.adafactor"),
     Target("accumulate", "ox.accumulate, window of 8", "step_ms", 1 / 5, _MULTI_STEPS),
     Target("accumulate", "ox.accumulate, window of 8", "temporary_mib", 16),
     Target("accumulate", "AngleThreshold, windows of 2", "step_ms", 1 / 2.5, _MULTI_STEPS),
     Target("accumulate", "AngleThreshold, windows of 2", "temporary_mib", 16),
+    Target("adapters", "ox.adafactor", "compile_s", 1 / 2, "optax.adafactor"),
     Target("adapters", _FUSED, "compile_s", 1 / 4, "optax.adafactor"),
     Target("adapters", _FUSED, "step_ms", 1 / 2.5, "optax.adafactor"),
     Target("adapters", "ox.fuse(optax.adamw)", "step_ms", 1 / 1.5, "optax.adamw"),
