@@ -23,6 +23,7 @@ OFFLINE = {
 }
 TITLES = {
     "tpu": "Large, compiled for one TPU v5e",
+    "offload": "AdamW on 2 GiB of parameters, on one TPU v5e",
     "gpu": "Large, compiled for one H100",
     "coverage": "Other shapes, compiled with the Pallas back end",
     "pod": "70 billion parameters, compiled for 256 TPU v5e chips (figures for one chip)",

@@ -12,6 +12,7 @@ def targets(results: dict[str, Table]) -> dict[str, bool]:
     met = {}
     if tpu := results.get("tpu"):
         met["TPU: the XLA core makes at most 6.1 passes"] = tpu[XLA]["passes"] <= 6.1
+        met["TPU: clip_norm adds no pass"] = tpu[f"{XLA}, clipped"]["passes"] <= 6.1
         met["TPU: Pallas makes at most 5.2 passes"] = tpu[PALLAS]["passes"] <= 5.2
         # The smallest parameter takes 128 MiB in bfloat16.
         ours = [row for name, row in tpu.items() if name.startswith("ox.")]

@@ -58,7 +58,11 @@ SUITES = {
     "adafactor": _adafactor_suite(ox.adafactor),
     "presets.optax": _adafactor_suite(ox.presets.optax),
     "accumulate": Suite(
-        {"optax.transforms._accumulation_test": "multi_steps"},
+        {
+            "optax.transforms._accumulation_test": "multi_steps",
+            "optax._src.alias_test": "gradient_accumulation",
+            "optax.contrib._common_test": "gradient_accumulation",
+        },
         {"optax.transforms._accumulation.MultiSteps": _MultiSteps},
     ),
     "partition": Suite(

@@ -49,6 +49,7 @@ def test_finds_a_gather_and_its_size():
 
 WORSE = [
     ("tpu", compiled.XLA, "passes", 6.2, "at most 6.1 passes"),
+    ("tpu", f"{compiled.XLA}, clipped", "passes", 6.2, "adds no pass"),
     ("tpu", compiled.PALLAS, "passes", 5.3, "at most 5.2 passes"),
     ("tpu", "ox.accumulate(8)", "temporary_mib", 256, "no parameter-sized temporary"),
     ("gpu", compiled.OPTAX, "kernels", 1, "fewer kernels than Optax"),
