@@ -80,7 +80,7 @@ def one_turn(side: str, folder: str, tree: Any) -> dict[str, float]:
 def measure(rounds: int, emulator: str | None, every: int) -> dict[str, Any]:
     tree = trained_t5(every)
     turns: dict[str, list[dict[str, float]]] = {side: [] for side in SIDES}
-    with emulators.directory(emulator) as name:
+    with emulators.directory(emulator, "--generations") as name:
         for index in range(rounds + 1):
             for side in sorted(SIDES, reverse=bool(index % 2)):
                 turns[side].append(one_turn(side, f"{name}/{side}{index}", tree))

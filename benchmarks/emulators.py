@@ -11,6 +11,7 @@ import threading
 import urllib.request
 from collections.abc import Iterator
 from http.server import HTTPServer
+from typing import Any
 from unittest import mock
 
 SCHEMES = ("gs", "s3")
@@ -46,9 +47,9 @@ def pointed_at(url: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def running(scheme: str) -> Iterator[str]:
+def running(scheme: str, *flags: str) -> Iterator[str]:
     """The URL of a new server that holds one empty bucket. It ends when its input is closed."""
-    command = [sys.executable, __file__, scheme]
+    command = [sys.executable, __file__, scheme, *flags]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
         try:
             url = server.stdout.readline().strip()
@@ -60,19 +61,19 @@ def running(scheme: str) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def directory(scheme: str | None) -> Iterator[str]:
+def directory(scheme: str | None, *flags: str) -> Iterator[str]:
     """An empty folder in an emulated bucket or, for None, on the disk."""
     if scheme is None:
         with tempfile.TemporaryDirectory() as name:
             yield name
     else:
-        with running(scheme) as url, pointed_at(url):
+        with running(scheme, *flags) as url, pointed_at(url):
             yield f"{scheme}://{BUCKET}/run"
 
 
 def _start_gcs() -> str:
     from gcp_storage_emulator import server, storage
-    from gcp_storage_emulator.handlers import buckets
+    from gcp_storage_emulator.handlers import buckets, objects
 
     # Its own server takes no port 0, and drops connections once five are waiting.
     class Server(HTTPServer):
@@ -81,6 +82,15 @@ def _start_gcs() -> str:
         def handle_error(self, *_: object) -> None:
             """Killed clients leave broken connections."""
 
+    def with_generation(request: Any, response: Any, contents: Any, download: Any = objects.download) -> None:
+        """The real service sends this header and the emulator does not. Orbax fails at random without it."""
+        download(request, response, contents)
+        if response.status < 300:
+            found = contents.get_file_obj(request.params["bucket_name"], request.params["object_id"])
+            response["x-goog-generation"] = found["generation"]
+
+    if "--generations" in sys.argv:
+        objects.download = with_generation
     contents = storage.Storage(use_memory_fs=True)
     buckets.create_bucket(BUCKET, contents)
     own = Server(("127.0.0.1", 0), functools.partial(server.RequestHandler, contents))

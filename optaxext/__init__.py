@@ -93,7 +93,7 @@ __all__ = [
     "train_step",
 ]
 
-# These bring in Orbax, YAML or Matplotlib, so they load on first use.
+# These bring in TensorStore, YAML or Matplotlib, so they load on first use.
 _LAZY_MODULES = ("checkpoint", "config", "interop", "plot")
 
 

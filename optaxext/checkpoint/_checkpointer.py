@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal, Self
 
 from optaxext._tree.checks import check_choice, check_count, check_flag, is_traced
@@ -78,17 +78,15 @@ class Checkpointer:
         with contextlib.ExitStack() as cleanup:
             team = cleanup.enter_context(Team(f"save step {step}"))
             self.wait()
+            with self._as_failure_of(step, team):
+                steps = team.follow(self._steps_before_saving)
+            if not self._may_save(step, steps, force):
+                return False
             leaves = savable_leaves(tree)
-            try:
-                if not self._may_save(step, team.follow(self._steps_before_saving), force):
-                    return False
-                save = Save(team, self._folder, step, dataclasses.replace(self._policy, replace=force))
-                with interrupt_deferred():
-                    finish = save.start(leaves, cleanup)
-                    self._pending, self._current_step = Background(step, finish, cleanup.pop_all()), step
-            except (OSError, ValueError) as error:
-                team.report(error)
-                raise self._failure(step, error) from error
+            save = Save(team, self._folder, step, dataclasses.replace(self._policy, replace=force))
+            with self._as_failure_of(step, team), interrupt_deferred():
+                finish = save.start(leaves, cleanup)
+                self._pending, self._current_step = Background(step, finish, cleanup.pop_all()), step
         return True
 
     def steps(self) -> list[int]:
@@ -190,6 +188,14 @@ class Checkpointer:
         if step is not None and step not in steps:
             raise _NoSuchStepError(f"step must be one of {steps}, the steps in {self._folder}, got {step}.")
         return steps[-1] if step is None else step
+
+    @contextlib.contextmanager
+    def _as_failure_of(self, step: int, team: Team) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:
+            team.report(error)
+            raise self._failure(step, error) from error
 
     def _failure(self, step: int, error: BaseException) -> OSError:
         cause = f"{'' if isinstance(error, HostError) else whose()}{error}"

@@ -35,6 +35,16 @@ class Options:
 def restore(team: Team, folder: Folder, step: int, like: Any, options: Options) -> tuple[Any, list[str]]:
     """The restored tree, and what to warn of."""
     manifest = folder.manifest(step)
+    with contextlib.ExitStack() as held:
+        if is_primary():
+            with contextlib.suppress(OSError):  # a reader may have no right to write
+                held.enter_context(Lease(folder.place, secrets.token_hex(8), map(posixpath.basename, manifest.files)))
+        return _restore(team, folder, step, manifest, like, options)
+
+
+def _restore(
+    team: Team, folder: Folder, step: int, manifest: Manifest, like: Any, options: Options
+) -> tuple[Any, list[str]]:
     has_restarts = find(like, RestartedRate) or any(own.key.state == RestartedRate.__name__ for own in manifest.entries)
     roomy = _schedules.with_room_for_restarts(like) if has_restarts else like
     keyed = Keyed.of(without_stacks(roomy))
@@ -46,13 +56,9 @@ def restore(team: Team, folder: Folder, step: int, like: Any, options: Options) 
         remedy = 'Pass missing="init" to start what is missing as it is in like, or rename={"old": "new"} if it moved.'
         lines = [*plan.problems, *notes, *([remedy] if options.missing == "error" else [])]
         raise ValueError(f"Step {step} in {folder} does not fit like:\n  " + "\n  ".join(lines))
-    with contextlib.ExitStack() as held:
-        if is_primary():
-            with contextlib.suppress(OSError):  # a reader may have no right to write
-                held.enter_context(Lease(folder.place, secrets.token_hex(8), map(posixpath.basename, manifest.files)))
-        _require_intact(team, folder, step, manifest, list(plan.found.values()))
-        values = _read(folder.step(step).resolved(), manifest, plan.found, leaves) | plan.fresh
-        team.decide(None)  # the lease lasts until all have read
+    _require_intact(team, folder, step, manifest, list(plan.found.values()))
+    values = _read(folder.step(step).resolved(), manifest, plan.found, leaves) | plan.fresh
+    team.decide(None)  # the lease lasts until all have read
     values |= restarted_corrections(values, plan.fresh, always=options.restart_corrections)
     tree = filled_in(roomy, keyed, values)
     tree = _schedules.without_unused_room(like, tree) if has_restarts else tree

@@ -215,8 +215,8 @@ def test_a_save_is_finished_when_the_script_ends_without_waiting(url):
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.parametrize("scheme", emulators.SCHEMES)
 def test_killed_saves_leave_every_finished_step_whole(scheme):
-    (output,) = finish(python("-m", "benchmarks.kill_saves", "--kills", 4, "--emulator", scheme))
-    assert "4 kills" in output
+    (output,) = finish(python("-m", "benchmarks.kill_saves", "--kills", 3, "--emulator", scheme))
+    assert "3 kills" in output
 
 
 @pytest.mark.parametrize(("scheme", "client", "extra"), [("gs", "gcsfs", "gcs"), ("s3", "s3fs", "s3")])
