@@ -1,8 +1,7 @@
 """A scan that also runs, in each trip, one block of the ops around it."""
 
 import dataclasses
-import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,11 +9,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import jaxpr_as_fun
 
+from optaxext._step import in_place
 from optaxext._step.blocks import Block, on_mesh_of, scan_settings
 from optaxext._step.cuts import Cut, block_source
 from optaxext._step.graph import Graph, Op, Value, scan_parts
 from optaxext._step.threads import REDUCTIONS
-from optaxext._step.waiting import apart
 
 # A value's block along an axis, or with None the whole value.
 Part = tuple[Value, int | None]
@@ -37,9 +36,9 @@ class Loop:
     carry, and XLA would keep a copy of the stack for anything else that still read it.
     """
 
-    def __init__(self, graph: Graph, scan: Op, moved: Moved, derived: Sequence[Value]) -> None:
+    def __init__(self, graph: Graph, scan: Op, moved: Moved, derived: Sequence[Value], params: Collection[Value]) -> None:
         """`derived` are the scanned inputs that come from parameters."""
-        self._scan, self._moved, self._derived = scan, moved, derived
+        self._scan, self._moved, self._derived, self._params = scan, moved, derived, params
         self._count = scan.params["length"]
         self._homes = {value: home for value, home in moved.exits.items() if home is not None}
         self._stacked = [value for value, home in moved.exits.items() if home is None]
@@ -77,8 +76,11 @@ class Loop:
         first = [whole[value] for value in self._scan.inputs[constants : constants + carries]]
         rows = [None if value in self._derived else whole[value] for value in self._scan.inputs[constants + carries :]]
 
+        weights = [whole[value] for value in self._derived if value in self._params and value not in self._homes.values()]
+
         def body(carry: Any, row: Any) -> tuple[Any, Any]:
-            return self._trip(whole, Block(row[0], self._count), carry[0], carry[1], row[1])
+            block = in_place.without_casts(Block(row[0], self._count), weights)
+            return self._trip(whole, block, carry[0], carry[1], row[1])
 
         (last, overwritten), (kept, stacked, partial) = lax.scan(
             body, (first, [whole[home] for home in self._homes.values()]), (indices, rows), **scan_settings(self._scan)
@@ -95,7 +97,8 @@ class Loop:
         def part(value: Value, axis: int | None) -> Any:
             if (value, axis) not in parts:
                 array = carried.get((value, axis), parts.get((value, None), whole.get(value)))
-                read = _read_once if (value, axis) in carried else Block.read
+                is_stored = (value, axis) in carried or (value in self._params and value.aval.dtype.itemsize < 4)
+                read = in_place.read if is_stored else Block.read
                 parts[value, axis] = array if axis is None else read(block, array, axis)
             return parts[value, axis]
 
@@ -115,7 +118,7 @@ class Loop:
         run([step for step in self._steps if step[0] in self._moved.cuts])
 
         pairs = zip(self._homes, held, strict=True)
-        held = [block.write(array, part(value, axes[value]), axes[value] or 0) for value, array in pairs]
+        held = [in_place.write(block, array, part(value, axes[value]), axes[value] or 0) for value, array in pairs]
         kept = [layer for value, layer in layers.items() if value not in axes]
         stacked = [part(value, axes[value]) for value in self._stacked]
         return (results[:carries], held), (kept, stacked, [part(op.outputs[0], None) for op in self._partial])
@@ -123,9 +126,3 @@ class Loop:
     def _joined(self, value: Value, blocks: jax.Array) -> jax.Array:
         with on_mesh_of(blocks):
             return jnp.moveaxis(blocks, 0, self._moved.axes[value] or 0).reshape(value.shape)
-
-
-def _read_once(block: Block, array: Any, axis: int) -> jax.Array:
-    """XLA:CPU would repeat the read wherever it is used, also after the write, and so have to copy the whole stack."""
-    read = functools.partial(block.read, axis=axis)
-    return lax.platform_dependent(array, cpu=functools.partial(apart, read), default=read)

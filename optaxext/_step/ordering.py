@@ -6,11 +6,13 @@ from collections.abc import Collection, Mapping
 import jax.numpy as jnp
 
 from optaxext._step.graph import Graph, Op, Value
+from optaxext._step.threads import ELEMENTWISE, REDUCTIONS
 from optaxext._step.waiting import wait_op
 
 # The backward pass waits once this share of the weights is ready. To wait for every bias would slow it.
 _LEAST_SHARE = 1 / 64
 _PRODUCTS = ("dot_general", "conv_general_dilated")
+_VIEWS = frozenset({"reshape", "transpose"})
 
 
 @dataclasses.dataclass
@@ -30,27 +32,54 @@ def order(graph: Graph, params: Mapping[str, Value], leaves: Collection[str], ho
         for work in works
         if any(value not in homes and value.size >= max(4, work.gradient.outputs[0].size) for value in work.exits)
     }
+    works = [work for work in works if work.gradient.leaf not in shared]
     places = {op: place for place, op in enumerate(graph.ops)}
     producers, readers = graph.producers(), _readers(graph, params.values())
     ready: dict[Op, list[Work]] = {}
     for work in works:
-        if (leaf := str(work.gradient.leaf)) not in shared:
-            own = [op for op in readers.get(params[leaf], []) if op.turn == work.turn]
-            ready.setdefault(max([producers[work.gradient.inputs[0]], *own], key=places.__getitem__), []).append(work)
-            _write_last(
-                graph, work, [value for op in own if op.name in _PRODUCTS for value in op.outputs], params[leaf]
-            )
+        param = params[str(work.gradient.leaf)]
+        own = [op for op in readers.get(param, []) if op.turn == work.turn]
+        ready.setdefault(max([producers[work.gradient.inputs[0]], *own], key=places.__getitem__), []).append(work)
+        if products := [value for op in own if op.name in _PRODUCTS for value in op.outputs]:
+            sums = [value for op in readers[param] if op.name in REDUCTIONS for value in op.outputs if value.size == 1]
+            _write_last(graph, work, products + sums, param)
     _insert_waits(graph, ready, _LEAST_SHARE * sum(value.nbytes for value in params.values()))
+    for work in works:
+        _put_off_early_terms(graph, sorted(_terms(work.gradient, producers), key=places.__getitem__))
+    graph.tidy()
     return shared
 
 
 def _write_last(graph: Graph, work: Work, readings: list[Value], param: Value) -> None:
-    """Has the new parameter wait for what the backward pass makes of the old one, which XLA:CPU would else copy."""
-    new = graph.results[graph.inputs.index(param)]
-    if readings and new in work.exits:
-        waited = Value(new.aval)
+    """Has the new parameter wait for what else is made of the old one, which XLA:CPU would otherwise copy."""
+    position = graph.inputs.index(param)
+    if (new := graph.results[position]) in work.exits:
+        waited = graph.results[position] = Value(new.aval)
         graph.ops.append(wait_op([new], readings, [waited], cpu_only=True))
-        graph.results[graph.inputs.index(param)] = work.exits[work.exits.index(new)] = waited
+        work.exits = [waited if value is new else value for value in work.exits]
+
+
+def _terms(op: Op, producers: Mapping[Value, Op]) -> set[Op]:
+    """The ops whose results add up to a gradient."""
+    terms, pending = set(), [op]
+    while pending:
+        each = pending.pop()
+        if each is op or each.name in {"add_any", "convert_element_type", *_VIEWS}:
+            pending += [producers[value] for value in each.inputs if value in producers]
+        elif each.turn is not None:
+            terms.add(each)
+    return terms
+
+
+def _put_off_early_terms(graph: Graph, terms: list[Op]) -> None:
+    """Keeps a tied output layer's operands, not their larger product, until the embedding's own term is due."""
+    for op in terms[:-1]:
+        is_smaller = op.name == "dot_general" and sum(value.nbytes for value in op.inputs) < op.outputs[0].nbytes
+        if is_smaller and graph.descendants(op.outputs).isdisjoint(terms[-1].inputs):
+            side = min((0, 1), key=lambda side: op.inputs[side].size)
+            operand, op.inputs[side] = op.inputs[side], Value(op.inputs[side].aval)
+            first = [value for value in terms[-1].inputs if value.size < op.outputs[0].size]
+            graph.ops.append(wait_op([operand], first, [op.inputs[side]]))
 
 
 def _find_work(graph: Graph) -> list[Work]:
@@ -76,20 +105,25 @@ def _find_work(graph: Graph) -> list[Work]:
 
 
 def _readers(graph: Graph, params: Collection[Value]) -> dict[Value, list[Op]]:
-    """The ops that read each parameter, or a view of it."""
+    """The ops that read each parameter, or what XLA computes from it alone in passing."""
     views = {value: value for value in params}
     readers: dict[Value, list[Op]] = {}
     for op in graph.ops:
-        for value in op.inputs:
-            if value in views:
-                readers.setdefault(views[value], []).append(op)
-        if op.name in ("fence", "reshape", "transpose"):
+        read = {views.get(value) for value in op.inputs if value.size > 1}
+        for param in read:
+            if param is not None:
+                readers.setdefault(param, []).append(op)
+        if op.name == "fence":
             views |= {new: views[old] for old, new in zip(op.inputs, op.outputs, strict=True) if old in views}
+        elif op.name in ELEMENTWISE | _VIEWS and len(read) == 1 and (param := read.pop()) is not None:
+            views |= dict.fromkeys(op.outputs, param)
     return readers
 
 
 def _insert_waits(graph: Graph, ready: Mapping[Op, list[Work]], least_bytes: float) -> None:
     cotangents = _shared_cotangents(graph)
+    forward = [value for op in graph.ops if op.turn is None for value in op.outputs]
+    activations = {value for value in forward if value.size > 1 and jnp.issubdtype(value.aval.dtype, jnp.inexact)}
     pending: list[Work] = []
     waited: dict[Value, Value] = {}
     ops = []
@@ -102,8 +136,13 @@ def _insert_waits(graph: Graph, ready: Mapping[Op, list[Work]], least_bytes: flo
             first = list(dict.fromkeys(value for work in pending for value in work.exits))
             ops.append(wait_op(before, first, [waited[value] for value in held]))
             pending = []
+        saved = [value for value in op.inputs if value in activations] if op.name == "fence" else []
         if op.turn is not None:
             op.inputs = [waited.get(value, value) for value in op.inputs]
+        if held and saved:  # XLA:CPU would recompute every layer at the start of the backward pass
+            late = {value: Value(value.aval) for value in saved}
+            ops.append(wait_op(saved, [waited.get(value, value) for value in held], list(late.values()), cpu_only=True))
+            op.inputs = [late.get(value, value) for value in op.inputs]
         ops.append(op)
         pending += ready.get(op, [])
     graph.ops = ops

@@ -35,8 +35,8 @@ def sink(graph: Graph, leaves: Collection[str], params: Collection[Value], homes
     for scan in [op for op in graph.ops if op.name == "scan" and op.params["length"] > 1]:
         moved = Moved() if scan.turn is None else _Search(graph, scan, leaves, homes, sunk.obstacles).moved()
         derived = _from_parameters(graph, scan, params)
-        if moved.cuts or any(value not in params for value in derived):
-            _replace(graph, scan, moved, derived)
+        if moved.cuts or derived:
+            _replace(graph, scan, moved, Loop(graph, scan, moved, derived, params))
             sunk.values.update(value for value, home in moved.exits.items() if home is not None)
     return sunk
 
@@ -128,11 +128,11 @@ def _from_parameters(graph: Graph, scan: Op, params: Collection[Value]) -> list[
     return [value for value in scan.inputs[sum(scan_parts(scan)) :] if is_derived(value, 0)]
 
 
-def _replace(graph: Graph, scan: Op, moved: Moved, derived: list[Value]) -> None:
+def _replace(graph: Graph, scan: Op, moved: Moved, replacement: Loop) -> None:
     count = scan.params["length"]
     indices = Value(jax.core.ShapedArray((count,), jnp.int32))
     numbering = Op("indices", [], [indices], function=lambda: [jnp.arange(count, dtype=jnp.int32)])
-    loop = Loop(graph, scan, moved, derived).op(indices)
+    loop = replacement.op(indices)
     graph.ops = [*(loop if op is scan else op for op in graph.ops if op not in moved.cuts), numbering]
     graph.tidy()
     if first := _other_readings(graph, loop, [home for home in moved.exits.values() if home is not None]):

@@ -10,7 +10,6 @@ from typing import Any
 
 from jax import lax
 
-from optaxext._math.matrices import DEALING
 from optaxext._step.graph import Op
 
 Thread = dict[int, int]
@@ -144,14 +143,6 @@ def _barrier(op: Op) -> Iterator[Thread]:
         yield from (dict.fromkeys(places, axis) for axis in range(len(shape)))
 
 
-def _constraint(op: Op) -> Iterator[Thread]:
-    spec = getattr(op.params["sharding"], "spec", None)
-    if DEALING in str(op.equation.source_info.name_stack):
-        yield from _aligned(op)
-    elif spec is not None:
-        yield from _aligned(op, [axis for axis, names in enumerate(spec) if isinstance(names, str | tuple) and names])
-
-
 _RULES: dict[str, Callable[[Op], Iterator[Thread]]] = {
     **dict.fromkeys([*REDUCTIONS, "argmax", "argmin"], _dropping("axes")),
     **dict.fromkeys(["cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp", "split", "top_k"], _along("axis")),
@@ -166,7 +157,7 @@ _RULES: dict[str, Callable[[Op], Iterator[Thread]]] = {
     "pad": _pad,
     "reshape": _reshape,
     "rev": _along("dimensions"),
-    "sharding_constraint": _constraint,
+    "sharding_constraint": lambda op: _aligned(op) if hasattr(op.params["sharding"], "spec") else iter(()),
     "sort": _along("dimension"),
     "squeeze": _dropping("dimensions"),
     "stack": _stack,

@@ -48,11 +48,12 @@ def _behind_barrier(values: list[Any], first: Sequence[Any]) -> list[Any]:
 
 
 def _behind_probes(values: list[Any], first: Sequence[Any]) -> list[Any]:
-    always = apart(_true_once_read, first)
+    always = apart(true_once_read, first)
     return [jnp.where(always, value, jnp.zeros_like(value)) for value in values]
 
 
-def _true_once_read(arrays: Sequence[jax.Array]) -> jax.Array:
+def true_once_read(arrays: Sequence[jax.Array]) -> jax.Array:
+    """True, whatever `arrays` hold. XLA cannot tell that without them."""
     total = sum(map(_corner, arrays[1:]), _corner(arrays[0]))
     return (total >= 0) | ~(total > 0)
 
