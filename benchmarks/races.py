@@ -176,5 +176,5 @@ def _training_steps(rounds: int, **size: int) -> Figures:
     batch, contenders = jnp.asarray(load_corpus().batch(0)), {}
     for name, tx in (_adafactors() | {"optax.adamw": optax.adamw(RATE)}).items():
         graph, params = init_model(Size(**size))
-        contenders[name] = compiled(make_train_step(graph, tx), params, tx.init(params), batch)
+        contenders[name] = compiled(make_train_step(graph, tx, in_backward=False), params, tx.init(params), batch)
     return race(contenders, rounds)

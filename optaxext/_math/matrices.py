@@ -16,9 +16,6 @@ from optaxext._math.reads import Gradient, abs_square, mean_over, scale, spread
 from optaxext._tree.checks import is_traced
 from optaxext._tree.layout import Layout
 
-# The scope of sharding constraints that stay valid for any part of a stack.
-DEALING = "optaxext_dealing"
-
 # Jordan et al. (2024) chose these to raise small singular values fastest. Five rounds leave them near 0.7 to 1.2.
 _QUINTIC = (3.4445, -4.7750, 2.0315)
 
@@ -94,8 +91,7 @@ def _dealt(function: Callable[[jax.Array], jax.Array], layout: Layout, known: An
 
     def placed(array: jax.Array, stage: dict[int, Any], others: Any = PartitionSpec.UNCONSTRAINED) -> jax.Array:
         spec = PartitionSpec(*(stage[axis] or None if axis in stage else others for axis in layout.axes))
-        with jax.named_scope(DEALING):
-            return lax.with_sharding_constraint(array, sharding.update(spec=spec))
+        return lax.with_sharding_constraint(array, sharding.update(spec=spec))
 
     # The first stage moves no data, but keeps the compiler from spreading the others to the parameter and its state.
     # Negations, which cancel, keep it from merging the rest.

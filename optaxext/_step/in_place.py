@@ -33,7 +33,11 @@ def write(block: Block, stack: jax.Array, layer: jax.Array, axis: int) -> jax.Ar
 
 def without_casts(block: Block, stacks: Sequence[jax.Array]) -> Block:
     """A TPU casts a stack to bfloat16 before the loop if only products read it. So the index reads each stack too."""
-    wide = [stack for stack in stacks if stack.dtype == jnp.float32 and stack.ndim > 2 and stack.size and not varying_axes(stack)]
+    wide = [
+        stack
+        for stack in stacks
+        if stack.dtype == jnp.float32 and stack.ndim > 2 and stack.size and not varying_axes(stack)
+    ]
     if not wide:
         return block
 

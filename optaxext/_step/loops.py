@@ -36,7 +36,9 @@ class Loop:
     carry, and XLA would keep a copy of the stack for anything else that still read it.
     """
 
-    def __init__(self, graph: Graph, scan: Op, moved: Moved, derived: Sequence[Value], params: Collection[Value]) -> None:
+    def __init__(
+        self, graph: Graph, scan: Op, moved: Moved, derived: Sequence[Value], params: Collection[Value]
+    ) -> None:
         """`derived` are the scanned inputs that come from parameters."""
         self._scan, self._moved, self._derived, self._params = scan, moved, derived, params
         self._count = scan.params["length"]
@@ -76,7 +78,9 @@ class Loop:
         first = [whole[value] for value in self._scan.inputs[constants : constants + carries]]
         rows = [None if value in self._derived else whole[value] for value in self._scan.inputs[constants + carries :]]
 
-        weights = [whole[value] for value in self._derived if value in self._params and value not in self._homes.values()]
+        weights = [
+            whole[value] for value in self._derived if value in self._params and value not in self._homes.values()
+        ]
 
         def body(carry: Any, row: Any) -> tuple[Any, Any]:
             block = in_place.without_casts(Block(row[0], self._count), weights)

@@ -6,13 +6,15 @@ from collections.abc import Collection, Mapping
 import jax.numpy as jnp
 
 from optaxext._step.graph import Graph, Op, Value
-from optaxext._step.threads import ELEMENTWISE, REDUCTIONS
+from optaxext._step.passes import FEW
+from optaxext._step.threads import ELEMENTWISE
 from optaxext._step.waiting import wait_op
 
 # The backward pass waits once this share of the weights is ready. To wait for every bias would slow it.
 _LEAST_SHARE = 1 / 64
 _PRODUCTS = ("dot_general", "conv_general_dilated")
 _VIEWS = frozenset({"reshape", "transpose"})
+_PASSING = ELEMENTWISE | _VIEWS | {"cond"}
 
 
 @dataclasses.dataclass
@@ -24,25 +26,30 @@ class Work:
     exits: list[Value] = dataclasses.field(default_factory=list)
 
 
-def order(graph: Graph, params: Mapping[str, Value], leaves: Collection[str], homes: Collection[Value]) -> set[str]:
+def order(graph: Graph, params: Mapping[str, Value], leaves: Collection[str], homes: Mapping[Value, Value]) -> set[str]:
     """Orders the steps of `leaves`, and returns those that cannot step alone."""
     works = [work for work in _find_work(graph) if work.gradient.leaf in leaves]
     shared = {
         str(work.gradient.leaf)
         for work in works
-        if any(value not in homes and value.size >= max(4, work.gradient.outputs[0].size) for value in work.exits)
+        if any(value not in homes and value.size >= max(FEW, work.gradient.outputs[0].size) for value in work.exits)
     }
     works = [work for work in works if work.gradient.leaf not in shared]
     places = {op: place for place, op in enumerate(graph.ops)}
-    producers, readers = graph.producers(), _readers(graph, params.values())
+    producers, readers = graph.producers(), _readers(graph, [*params.values(), *homes.values()])
+    used = {*graph.users(), *graph.results}
     ready: dict[Op, list[Work]] = {}
     for work in works:
         param = params[str(work.gradient.leaf)]
         own = [op for op in readers.get(param, []) if op.turn == work.turn]
         ready.setdefault(max([producers[work.gradient.inputs[0]], *own], key=places.__getitem__), []).append(work)
-        if products := [value for op in own if op.name in _PRODUCTS for value in op.outputs]:
-            sums = [value for op in readers[param] if op.name in REDUCTIONS for value in op.outputs if value.size == 1]
-            _write_last(graph, work, products + sums, param)
+        for new in [value for value in dict.fromkeys(work.exits) if value in homes]:
+            others = [op for op in readers.get(homes[new], []) if op.turn in (None, work.turn)]
+            readings = [v for op in others for v in op.outputs if op.name in _PRODUCTS and op.turn is not None]
+            if sums := [v for op in others for v in op.outputs if v.size < FEW and v in used]:
+                readings += sums + [value for value in work.exits if value.size < FEW and value not in homes]
+            if readings and new.size >= FEW:
+                _write_last(graph, work, new, readings)
     _insert_waits(graph, ready, _LEAST_SHARE * sum(value.nbytes for value in params.values()))
     for work in works:
         _put_off_early_terms(graph, sorted(_terms(work.gradient, producers), key=places.__getitem__))
@@ -50,13 +57,12 @@ def order(graph: Graph, params: Mapping[str, Value], leaves: Collection[str], ho
     return shared
 
 
-def _write_last(graph: Graph, work: Work, readings: list[Value], param: Value) -> None:
-    """Has the new parameter wait for what else is made of the old one, which XLA:CPU would otherwise copy."""
-    position = graph.inputs.index(param)
-    if (new := graph.results[position]) in work.exits:
-        waited = graph.results[position] = Value(new.aval)
-        graph.ops.append(wait_op([new], readings, [waited], cpu_only=True))
-        work.exits = [waited if value is new else value for value in work.exits]
+def _write_last(graph: Graph, work: Work, new: Value, readings: list[Value]) -> None:
+    """Has `new` wait for what else is made of the array that it overwrites, which XLA:CPU would otherwise copy."""
+    waited = Value(new.aval)
+    for values in [graph.results, work.exits, *(op.inputs for op in graph.ops if op.name == "gate")]:
+        values[:] = [waited if value is new else value for value in values]
+    graph.ops.append(wait_op([new], readings, [waited], cpu_only=True))
 
 
 def _terms(op: Op, producers: Mapping[Value, Op]) -> set[Op]:
@@ -105,7 +111,7 @@ def _find_work(graph: Graph) -> list[Work]:
 
 
 def _readers(graph: Graph, params: Collection[Value]) -> dict[Value, list[Op]]:
-    """The ops that read each parameter, or what XLA computes from it alone in passing."""
+    """The ops that read each of `params`, or what XLA computes from it alone in passing."""
     views = {value: value for value in params}
     readers: dict[Value, list[Op]] = {}
     for op in graph.ops:
@@ -115,7 +121,7 @@ def _readers(graph: Graph, params: Collection[Value]) -> dict[Value, list[Op]]:
                 readers.setdefault(param, []).append(op)
         if op.name == "fence":
             views |= {new: views[old] for old, new in zip(op.inputs, op.outputs, strict=True) if old in views}
-        elif op.name in ELEMENTWISE | _VIEWS and len(read) == 1 and (param := read.pop()) is not None:
+        elif op.name in _PASSING and len(read) == 1 and (param := read.pop()) is not None:
             views |= dict.fromkeys(op.outputs, param)
     return readers
 

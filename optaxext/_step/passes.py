@@ -11,7 +11,7 @@ from optaxext._step.graph import Graph, Op, Value
 from optaxext._step.waiting import wait_op
 
 # Fewer numbers than this, reduced from a larger array, count as figures: a few sums returned side by side.
-_FEW = 4
+FEW = 4
 
 
 @dataclasses.dataclass
@@ -58,7 +58,7 @@ def find_needs(graph: Graph, scanned: Collection[str], stored: Collection[Value]
             value in of_gradient or value not in remembering or value.size == 1 for value in op.inputs
         )
         own = dict.fromkeys(leaves, turn)
-        least = min([_FEW, *(value.size for value in bulk)]) if op.leaf is None and leaves.isdisjoint(scanned) else 0
+        least = min([FEW, *(value.size for value in bulk)]) if op.leaf is None and leaves.isdisjoint(scanned) else 0
         for value in op.outputs:
             if value.size >= max(2, least):
                 owners[value] = leaves, turn

@@ -9,6 +9,7 @@ from optaxext._step.graph import Graph
 from optaxext._step.opening import open_model, open_optimizer
 from optaxext._step.ordering import order
 from optaxext._step.passes import find_needs, repeat_backward
+from optaxext._step.residuals import drop_stored_weights
 from optaxext._step.sinking import sink
 from optaxext._step.stacks import find_stacks
 
@@ -35,7 +36,7 @@ def rewrite(graph: Graph, positions: Mapping[str, int], param_count: int, stored
     """
     seed, params = graph.inputs[-1], {leaf: graph.inputs[position] for leaf, position in positions.items()}
     open_model(graph, seed)
-    graph.tidy()
+    drop_stored_weights(graph, set(params.values()))
     stacks = find_stacks(graph)
     buffers = open_optimizer(graph, stacks, graph.inputs[param_count:stored])
     graph.tidy()

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import optax
 
-from optaxext._step.plan import Plan
 from optaxext._step.train_step import Recipe
 from optaxext._tree.paths import quote_paths
 
@@ -69,8 +68,14 @@ def describe_step(
         raise ValueError(
             f"step must come from train_step, got {step!r}. For the plain step, pass it in_backward=False."
         )
-    plans: list[Plan] = []
-    compiled = recipe.jitted(plans.append).lower(params, state, *args, **extra).compile()
+    # The step itself is compiled, so that a later call finds the program ready.
+    traced: Any = step
+    traced.plans.clear()
+    compiled = traced.lower(params, state, *args, **extra).compile()
+    if not traced.plans:  # JAX had the trace already
+        traced = recipe.jitted()
+        traced.trace(params, state, *args, **extra)
+    (plan,) = traced.plans
     memory, shardings = compiled.memory_analysis(), compiled.input_shardings[0]
     results = 0 if recipe.donate else memory.output_size_in_bytes
     return StepReport(
@@ -78,9 +83,9 @@ def describe_step(
         state_bytes=_bytes_on_one_device(state, shardings[1]),
         temp_bytes=memory.temp_size_in_bytes,
         peak_bytes=memory.argument_size_in_bytes + memory.temp_size_in_bytes + results,
-        backward_passes=plans[0].backward_passes,
-        in_backward=plans[0].in_backward,
-        after_backward=plans[0].after_backward,
+        backward_passes=plan.backward_passes,
+        in_backward=plan.in_backward,
+        after_backward=plan.after_backward,
     )
 
 

@@ -80,14 +80,17 @@ class Recipe:
     in_backward: bool | str
     donate: bool
 
-    def jitted(self, on_plan: Callable[[Plan], None] = lambda plan: None) -> Any:
+    def jitted(self) -> Any:
+        """The step. Its attributes are this `recipe`, and in `plans` the plan of its latest trace."""
+        plans: list[Plan] = []
+
         def train_step(params: optax.Params, state: optax.OptState, /, *args: Any, **extra: Any) -> Any:
             results, plan = self._step(params, state, args, extra)
-            on_plan(plan)
+            plans[:] = [plan]
             return results
 
         step: Any = jax.jit(train_step, donate_argnums=(0, 1) if self.donate else ())
-        step.recipe = self
+        step.recipe, step.plans = self, plans
         return step
 
     def _step(self, params: Any, state: Any, args: Sequence[Any], extra: dict[str, Any]) -> tuple[Any, Plan]:

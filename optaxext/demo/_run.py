@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 from tqdm import tqdm
 
 import optaxext as ox
@@ -24,6 +25,7 @@ from optaxext.demo.model import Size, init_model
 _SAVE_INTERVAL = 100
 _SHOW_INTERVAL = 20
 
+_ADAMW = optax.adamw(1e-3)
 _metrics = jax.jit(ox.metrics)
 
 
@@ -37,10 +39,11 @@ class Trainer:
     state: Any
     step: int = 0
 
-    def check(self) -> None:
-        """Traces a step, which the first real one reuses. A config may name an optimizer that needs more arguments."""
+    def peak_bytes(self) -> int:
+        """Compiles a step, which the first real one reuses. A config's optimizer may need more arguments."""
         try:
-            self.train_step.trace(self.params, self.state, self.batch_at(0), weight=1.0, flush=False)
+            arguments = self.params, self.state, self.batch_at(0)
+            return ox.describe_step(self.train_step, *arguments, weight=1.0, flush=False).peak_bytes
         except (TypeError, ValueError) as error:
             raise ValueError(f"The config's optimizer cannot train the demo's model: {error}") from error
 
@@ -77,8 +80,8 @@ def run(corpus: Corpus, config: dict[str, Any], *, steps: int, seed: int, folder
         graph, params = init_model(seed=seed)
         batch_at = functools.partial(corpus.batch, seed=seed)
         trainer = Trainer(training.make_train_step(graph, tx), batch_at, params, tx.init(params))
-        trainer.check()
-        sizes, held_out = _sizes(config, params), corpus.held_out_batch()
+        peaks = {"step_bytes": trainer.peak_bytes(), "adamw_step_bytes": _adamw_peak_bytes(graph, params, batch_at(0))}
+        sizes, held_out = _sizes(config, params) | peaks, corpus.held_out_batch()
         initial_loss = float(training.loss(graph, params, held_out))
         say(f"Training {sizes['parameters']:,} parameters on {len(corpus.train):,} bytes of text.")
 
@@ -113,10 +116,18 @@ def _sizes(config: dict[str, Any], params: Any) -> dict[str, int]:
     }
 
 
+def _adamw_peak_bytes(graph: Any, params: Any, batch: np.ndarray) -> int:
+    step = training.make_train_step(graph, _ADAMW, in_backward=False)
+    return ox.describe_step(step, params, jax.eval_shape(_ADAMW.init, params), batch).peak_bytes
+
+
 def _settings(corpus: Corpus, config: dict[str, Any], seed: int) -> dict[str, Any]:
     """All that decides the result at a given step."""
     model = dataclasses.asdict(Size()) | {"batch_size": BATCH_SIZE}
     digest = hashlib.sha256(corpus.train.tobytes() + corpus.held_out.tobytes()).hexdigest()
+    if isinstance(window := config.get("accumulate"), dict):
+        # It changes nothing in a finite run, and folders that were started without it must still resume.
+        config = config | {"accumulate": {k: v for k, v in window.items() if (k, v) != ("on_nonfinite", "restart")}}
     return {"data": digest, "seed": seed, "config": config, "model": model}
 
 
@@ -168,6 +179,8 @@ def _show(results: dict[str, Any], as_json: bool) -> None:
     say(f"Optimizer state: {results['state_bytes']:,} bytes, against AdamW's {results['adamw_state_bytes']:,}.")
     if results["accumulator_bytes"]:
         say(f"Accumulating takes {results['accumulator_bytes']:,} bytes more, around either.")
+    ours, adamw = results["step_bytes"], results["adamw_step_bytes"]
+    say(f"A step's memory: {ours:,} bytes, against {adamw:,} for a plain AdamW step.")
     say(f"\nSample:\n{results['sample']}\n")
     if as_json:
         say(json.dumps(results))

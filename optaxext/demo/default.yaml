@@ -6,4 +6,4 @@ clip_norm: 1.0
 groups:
   embed: {select: "**/embedding", optimizer: adam, learning_rate: 3e-2}
   default: {}
-accumulate: {name: gradient_direction, max_batches: 10}
+accumulate: {name: gradient_direction, max_batches: 10, on_nonfinite: restart}

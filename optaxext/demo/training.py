@@ -1,13 +1,15 @@
 """The loss, one training step and sampling, as functions of a model's structure and its parameters."""
 
 import functools
-from typing import Any
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
+
+import optaxext as ox
 
 __all__ = ["loss", "make_train_step", "sample"]
 
@@ -19,19 +21,14 @@ def loss(graph: nnx.GraphDef, params: nnx.State, batch: np.ndarray | jax.Array) 
     return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
 
 
-def make_train_step(graph: nnx.GraphDef, tx: optax.GradientTransformation) -> jax.stages.Wrapped:
-    """A jitted `(params, state, batch, **extra) -> (params, state, loss)`.
+def make_train_step(
+    graph: nnx.GraphDef, tx: optax.GradientTransformation, in_backward: bool | Literal["auto"] = "auto"
+) -> jax.stages.Wrapped:
+    """`ox.train_step` for this model: a jitted `(params, state, batch, **extra) -> (params, state, loss)`.
 
     It donates `params` and `state`, and passes `extra` on to `tx.update`.
     """
-    update = optax.with_extra_args_support(tx).update
-
-    def train_step(params: nnx.State, state: Any, batch: jax.Array, **extra: Any) -> tuple[Any, Any, jax.Array]:
-        value, grads = jax.value_and_grad(loss, argnums=1)(graph, params, batch)
-        updates, state = update(grads, state, params, **extra)
-        return optax.apply_updates(params, updates), state, value
-
-    return jax.jit(train_step, donate_argnums=(0, 1))
+    return ox.train_step(functools.partial(loss, graph), tx, in_backward=in_backward)
 
 
 def sample(

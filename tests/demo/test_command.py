@@ -96,6 +96,9 @@ def test_a_short_run_learns_and_reports(straight):
     assert results["metrics"]["accumulate/batches"] == 120
     assert results["metrics"]["accumulate/stepped"] == 1
     assert results["state_bytes"] < results["adamw_state_bytes"]
+    assert results["step_bytes"] > 4 * results["parameters"] + results["accumulator_bytes"]
+    assert results["adamw_step_bytes"] > 4 * results["parameters"] + results["adamw_state_bytes"]
+    assert f"A step's memory: {results['step_bytes']:,} bytes" in straight.out
     assert results["accumulator_bytes"] == pytest.approx(4 * results["parameters"], rel=0.02)
     assert all(word in straight.err for word in ("120/120", "loss", "rate default", "embed", "window"))
     assert all(word in straight.out for word in ("Held-out loss", "AdamW", "Sample"))

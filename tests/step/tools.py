@@ -61,20 +61,22 @@ def plain_step(loss_fn, tx, has_aux=False):
 
 
 def compare(loss_fn, tx, params=None, data=None, *, extras=None, rtol=2e-4, atol=2e-6, **options):
-    """Checks each step against the plain one from the same start, and returns the plan and the last results."""
+    """Checks each step against the plain one from the same start, and returns the report and the last results."""
     params, data = weights() if params is None else params, batches() if data is None else data
-    plans = []
-    step = ox.train_step(loss_fn, tx, **options).recipe.jitted(plans.append)  # describe_step would compile it again
-    plain, state = plain_step(loss_fn, tx, options.get("has_aux", False)), tx.init(params)
+    step = ox.train_step(loss_fn, tx, **options)
+    plain, state = plain_step(loss_fn, tx, options.get("has_aux", False)), jax.jit(tx.init)(params)
     for index, args in enumerate(data):
         extra = extras[index] if extras else {}
         expected = plain(params, state, *args, **extra)
-        actual = step(*jax.tree.map(jnp.copy, (params, state)), *args, **extra)
+        copies = jax.device_put((params, state), may_alias=False)
+        if not index:
+            report = ox.describe_step(step, *copies, *args, **extra)
+        actual = step(*copies, *args, **extra)
         assert jax.tree.structure(actual) == jax.tree.structure(expected)
         assert [leaf.dtype for leaf in jax.tree.leaves(actual)] == [leaf.dtype for leaf in jax.tree.leaves(expected)]
         assert_close(*(_comparable(tree) for tree in (actual, expected)), rtol=rtol, atol=atol)
         params, state, _ = expected
-    return plans[0], actual
+    return report, actual
 
 
 def assert_all_in_backward(plan, paths=ALL, passes=1):
