@@ -1,6 +1,7 @@
 """The models and optimizers on which `train_step` is measured, and their targets."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,8 @@ import optax
 
 import optaxext as ox
 from benchmarks.transformer import Shape, Transformer, abstract_inputs
+
+warnings.simplefilter("ignore", ox.SetupWarning)  # about learning, and nothing here learns
 
 RATE = 1e-3
 OURS, ADAMW, OPTAX = "train_step", "optax.adamw", "optax.adafactor"

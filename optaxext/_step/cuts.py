@@ -3,8 +3,6 @@
 import dataclasses
 from collections.abc import Iterator, Mapping
 
-import jax
-
 from optaxext._step.graph import Graph, Op, Value, effects, scan_parts
 from optaxext._step.threads import Thread, threads
 
@@ -50,7 +48,7 @@ def block_source(op: Op, value: Value, axis: int, blocks: int) -> tuple[Op, Cut]
 
 
 def _divides(value: Value, axis: int, blocks: int) -> bool:
-    is_local = value.aval.sharding.spec[axis] is None and value.aval.memory_space == jax.memory.Space.Device
+    is_local = value.aval.sharding.spec[axis] is None
     return is_local and value.shape[axis] >= blocks and value.shape[axis] % blocks == 0
 
 

@@ -153,7 +153,7 @@ def _is_once(loop: Any) -> bool:
 
 def _called(op: Op) -> Graph | None:
     """The inside of a call, unless the call says more than this graph can."""
-    if CALLS[op.name] not in op.params or op.equation.ctx.compute_type:
+    if CALLS[op.name] not in op.params:
         return None
     before: list[Op] = []
     after: list[Op] = []

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 
 import jax.numpy as jnp
 
+from optaxext._step.exits import Homes
 from optaxext._step.graph import Graph, Op, Value
 from optaxext._step.passes import FEW
 from optaxext._step.threads import ELEMENTWISE
@@ -26,7 +27,7 @@ class Work:
     exits: list[Value] = dataclasses.field(default_factory=list)
 
 
-def order(graph: Graph, params: Mapping[str, Value], leaves: Collection[str], homes: Mapping[Value, Value]) -> set[str]:
+def order(graph: Graph, params: Mapping[str, Value], leaves: Collection[str], homes: Homes) -> set[str]:
     """Orders the steps of `leaves`, and returns those that cannot step alone."""
     works = [work for work in _find_work(graph) if work.gradient.leaf in leaves]
     shared = {
@@ -36,15 +37,15 @@ def order(graph: Graph, params: Mapping[str, Value], leaves: Collection[str], ho
     }
     works = [work for work in works if work.gradient.leaf not in shared]
     places = {op: place for place, op in enumerate(graph.ops)}
-    producers, readers = graph.producers(), _readers(graph, [*params.values(), *homes.values()])
+    producers, readers = graph.producers(), _readers(graph, [*params.values(), *filter(None, homes.values())])
     used = {*graph.users(), *graph.results}
     ready: dict[Op, list[Work]] = {}
     for work in works:
         param = params[str(work.gradient.leaf)]
         own = [op for op in readers.get(param, []) if op.turn == work.turn]
         ready.setdefault(max([producers[work.gradient.inputs[0]], *own], key=places.__getitem__), []).append(work)
-        for new in [value for value in dict.fromkeys(work.exits) if value in homes]:
-            others = [op for op in readers.get(homes[new], []) if op.turn in (None, work.turn)]
+        for new, old in {value: home for value in work.exits if (home := homes.get(value))}.items():
+            others = [op for op in readers.get(old, []) if op.turn in (None, work.turn)]
             readings = [v for op in others for v in op.outputs if op.name in _PRODUCTS and op.turn is not None]
             if sums := [v for op in others for v in op.outputs if v.size < FEW and v in used]:
                 readings += sums + [value for value in work.exits if value.size < FEW and value not in homes]

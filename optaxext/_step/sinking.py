@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 import jax
 import jax.numpy as jnp
 
 from optaxext._step.cuts import Cut, block_source, find_cut
+from optaxext._step.exits import Homes
 from optaxext._step.graph import Graph, Op, Value, scan_parts
 from optaxext._step.loops import Loop, Moved
 from optaxext._step.waiting import wait_op
@@ -25,11 +26,11 @@ class Obstacle:
 class Sunk:
     """What became of the scanned leaves."""
 
-    values: set[Value] = dataclasses.field(default_factory=set)  # those that now overwrite an argument in a loop
+    values: set[Value] = dataclasses.field(default_factory=set)  # those that a loop now computes
     obstacles: dict[str, Obstacle] = dataclasses.field(default_factory=dict)
 
 
-def sink(graph: Graph, leaves: Collection[str], params: Collection[Value], homes: Mapping[Value, Value]) -> Sunk:
+def sink(graph: Graph, leaves: Collection[str], params: Collection[Value], homes: Homes) -> Sunk:
     """Rewrites every scan of the model, for those of `leaves` that can be stepped in it."""
     sunk = Sunk()
     for scan in [op for op in graph.ops if op.name == "scan" and op.params["length"] > 1]:
@@ -37,7 +38,7 @@ def sink(graph: Graph, leaves: Collection[str], params: Collection[Value], homes
         derived = _from_parameters(graph, scan, params)
         if moved.cuts or derived:
             _replace(graph, scan, moved, Loop(graph, scan, moved, derived, params))
-            sunk.values.update(value for value, home in moved.exits.items() if home is not None)
+            sunk.values.update(moved.exits)
     return sunk
 
 
@@ -49,7 +50,7 @@ class _Search:
         graph: Graph,
         scan: Op,
         leaves: Collection[str],
-        homes: Mapping[Value, Value],
+        homes: Homes,
         obstacles: dict[str, Obstacle],
     ) -> None:
         self._graph, self._scan, self._leaves, self._homes, self._obstacles = graph, scan, leaves, homes, obstacles
@@ -92,13 +93,12 @@ class _Search:
         }
         for value, obstacle in readers:
             marks = [op for source in roots[value] for op in gradients[source]]
-            home = self._homes.get(value)
             is_small = value.size <= self._count or all(value.size < op.outputs[0].size for op in marks)
-            if moved.axes[value] is not None and (home is not None or is_small):
-                moved.exits[value] = home
+            if moved.axes[value] is not None and (value in self._homes or is_small):
+                moved.exits[value] = self._homes.get(value)
             else:
                 stuck |= roots[value]
-            for op in marks if home is None and not is_small else ():
+            for op in marks if value not in self._homes and not is_small else ():
                 self._obstacles.setdefault(str(op.leaf), obstacle)
         return moved, stuck
 

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
+import jax
 from jax import lax
 
 from optaxext._step.graph import Op
@@ -143,6 +144,12 @@ def _barrier(op: Op) -> Iterator[Thread]:
         yield from (dict.fromkeys(places, axis) for axis in range(len(shape)))
 
 
+def _transfer(op: Op) -> Iterator[Thread]:
+    """Between the host's memory and the device's. So offloaded state visits the device one layer at a time."""
+    if len(op.inputs) == 1 and isinstance(op.params["devices"][0], jax.memory.Space):
+        yield from _aligned(op)
+
+
 _RULES: dict[str, Callable[[Op], Iterator[Thread]]] = {
     **dict.fromkeys([*REDUCTIONS, "argmax", "argmin"], _dropping("axes")),
     **dict.fromkeys(["cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp", "split", "top_k"], _along("axis")),
@@ -150,6 +157,7 @@ _RULES: dict[str, Callable[[Op], Iterator[Thread]]] = {
     **dict.fromkeys(["adafactor_statistics", "cholesky", "eigh", "qr", "svd", "triangular_solve"], _matrices),
     "broadcast_in_dim": _broadcast,
     "concatenate": _along("dimension"),
+    "device_put": _transfer,
     "dot_general": _dot,
     "gather": _gather,
     "iota": _aligned,

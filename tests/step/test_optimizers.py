@@ -25,6 +25,13 @@ from tests.transformations import TRANSFORMATIONS
 
 ONE_PASS = {
     "adafactor": lambda: adafactor(momentum=0.9, weight_decay=0.1, weight_decay_mask="**/kernel"),
+    "clip_by_history": lambda: optax.chain(ox.clip_by_history(warmup_steps=1, axes=AXES), optax.sgd(0.1)),
+    "offload": lambda: ox.offload(optax.adam(1e-2), min_bytes=8),
+    "monitor, average": lambda: ox.monitor(ox.average_weights(optax.sgd(0.1)), select="**"),
+    "scale_by_depth": lambda: optax.chain(optax.sgd(0.1), ox.scale_by_depth(0.5, ["embed", ("layers/**", 0)])),
+    "came": lambda: ox.came(1e-2, axes=AXES),
+    "normuon": lambda: ox.normuon(1e-2, axes=AXES),
+    "sinkgd": lambda: ox.sinkgd(1e-2, axes=AXES),
     "pallas": lambda: adafactor(backend="pallas"),
     "stages": lambda: optax.chain(
         ox.scale_by_factored_moments(axes=AXES),
@@ -130,7 +137,7 @@ def test_groups_with_schedules_and_traced_flags():
     assert_all_in_backward(plan, {"embed", "layers/kernel"})
 
 
-@pytest.mark.parametrize("link", [ox.kahan_summation, ox.stochastic_rounding])
+@pytest.mark.parametrize("link", [ox.kahan_summation, lambda: ox.kahan_summation("int8"), ox.stochastic_rounding])
 def test_half_precision_weights_round_to_the_same_numbers(link):
     def loss(params, tokens):  # its gradients are exact, so the same random bits must give the same weights
         return scan(0.0, params, lambda x, own: x + jnp.sum(own["kernel"].astype(jnp.float32) * tokens))

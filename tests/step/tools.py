@@ -68,10 +68,10 @@ def compare(loss_fn, tx, params=None, data=None, *, extras=None, rtol=2e-4, atol
     for index, args in enumerate(data):
         extra = extras[index] if extras else {}
         expected = plain(params, state, *args, **extra)
-        copies = jax.device_put((params, state), may_alias=False)
+        params = jax.device_put(params, may_alias=False)  # the step deletes it
         if not index:
-            report = ox.describe_step(step, *copies, *args, **extra)
-        actual = step(*copies, *args, **extra)
+            report = ox.describe_step(step, params, state, *args, **extra)
+        actual = step(params, state, *args, **extra)
         assert jax.tree.structure(actual) == jax.tree.structure(expected)
         assert [leaf.dtype for leaf in jax.tree.leaves(actual)] == [leaf.dtype for leaf in jax.tree.leaves(expected)]
         assert_close(*(_comparable(tree) for tree in (actual, expected)), rtol=rtol, atol=atol)
