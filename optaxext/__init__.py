@@ -29,6 +29,7 @@ from optaxext._step.train_step import train_step
 from optaxext._tree.axes import Axes, matrices
 from optaxext._wrappers.accumulate.micro_batch import MicroBatch, Rule
 from optaxext._wrappers.accumulate.rules import AngleThreshold, GradientDirection, NoiseScale
+from optaxext._wrappers.accumulate.seesaw import Seesaw
 from optaxext._wrappers.accumulate.transformation import accumulate
 from optaxext._wrappers.average import average_weights, averaged_params
 from optaxext._wrappers.fuse.transformation import fuse
@@ -55,6 +56,7 @@ __all__ = [
     "Plateau",
     "Report",
     "Rule",
+    "Seesaw",
     "SetupWarning",
     "StepReport",
     "accumulate",

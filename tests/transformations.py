@@ -26,6 +26,13 @@ def groups(**options):
     return ox.partition(members, **options)
 
 
+def seesaw():
+    rate = ox.schedules.warmup_polynomial(1e-2, 2, 20)
+    group = ox.Group(adafactor, learning_rate=rate, clock="token", window_power=0.5)
+    options = {"precondition": True, "never_shrink": True, "measure": True}
+    return ox.accumulate(ox.partition({"all": group}), ox.Seesaw(rate, max_batches=2), **options)
+
+
 def whole_stack():
     inner = optax.chain(ox.fuse(groups()), ox.scale_by_warmup(3), ox.kahan_summation())
     return ox.accumulate(ox.skip_spikes(inner, window=4), ox.AngleThreshold(60.0), ignore="first/bias")
@@ -62,5 +69,6 @@ TRANSFORMATIONS = {
     "accumulate-GradientDirection": lambda: ox.accumulate(optax.sgd(0.1), ox.GradientDirection(poll=1, max_batches=3)),
     "accumulate-NoiseScale": lambda: ox.accumulate(optax.sgd(0.1), ox.NoiseScale()),
     "fuse": lambda: ox.fuse(adafactor(momentum=0.9)),
+    "accumulate-Seesaw": seesaw,
     "accumulate-stack": whole_stack,
 }

@@ -1,22 +1,61 @@
 """The running mean of a window's gradients, and the angle through which a new one turns it."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
+from jax import lax
 
+from optaxext._math.control import branch
 from optaxext._math.reads import read_apart, scale
 from optaxext._tree.dtypes import as_float
 
+# Sums of squares between these bounds have lost nothing to float32's range. The factor brings any others between them.
+_LEAST, _MOST, _RESCUE = 2.0**-70, 2.0**100, 2.0**80
+
+
+class Divisor(NamedTuple):
+    """Divides a gradient by the root of `moment + floor`."""
+
+    moment: jax.Array
+    floor: jax.Array
+
+
+Operands = tuple[jax.Array, jax.Array, tuple[Divisor, ...]]
+
 
 @jax.jit
-def inner_products(mean: jax.Array, grad: jax.Array) -> jax.Array:
-    """|mean|^2, mean . grad and |grad|^2, with complex numbers read as pairs of reals."""
+def inner_products(
+    mean: jax.Array, grad: jax.Array, divisors: tuple[Divisor, ...] = (), factor: jax.Array | None = None
+) -> jax.Array:
+    """|mean|^2, mean . grad and |grad|^2, with complex numbers read as pairs of reals. Both are scaled first."""
 
-    def dot(a: jax.Array, b: jax.Array) -> jax.Array:
+    def dot(reader: int, *arrays: jax.Array) -> jax.Array:
+        others, structure = jax.tree.flatten((divisors, factor))
+        read = read_apart(reader if factor is None else reader + 3, *arrays, *others)
+        arrays, (own, times) = read[: len(arrays)], structure.unflatten(read[len(arrays) :])
+        for each in [lax.rsqrt(moment + floor) for moment, floor in own] + ([] if times is None else [times]):
+            arrays = tuple(scale(array, each) for array in arrays)
+        a, b = arrays[0], arrays[-1].astype(arrays[0].dtype)
         return as_float(jnp.sum(a.real * b.real + a.imag * b.imag if jnp.iscomplexobj(a) else a * b))
 
-    (only_mean,), (only_grad,) = read_apart(5, mean), read_apart(6, grad)
-    left, right = read_apart(7, mean, grad)
-    return jnp.stack([dot(only_mean, only_mean), dot(left, right.astype(left.dtype)), dot(only_grad, only_grad)])
+    return jnp.stack([dot(5, mean), dot(7, mean, grad), dot(6, grad)])
+
+
+def total_products(leaves: Sequence[Operands], has_mean: jax.Array, factor: jax.Array | None = None) -> jax.Array:
+    """The `inner_products` of these leaves as one vector."""
+    sums = [inner_products(*leaf, factor) for leaf in leaves]
+    old, cross, new = jnp.sum(jnp.stack(sums), 0) if sums else as_float([0, 0, 0])
+    return jnp.stack([jnp.where(has_mean, old, 0), jnp.where(has_mean, cross, 0), new])
+
+
+def products_in_range(leaves: Sequence[Operands], has_mean: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`total_products` of the leaves times a factor, and that factor. Only huge or tiny gradients are read again."""
+    plain = total_products(leaves, has_mean)
+    largest = jnp.maximum(plain[0], plain[2])
+    factor = as_float(jnp.where(largest < _LEAST, _RESCUE, jnp.where(largest < _MOST, 1, 1 / _RESCUE)))
+    return branch(factor == 1, lambda: plain, lambda: total_products(leaves, has_mean, factor)), factor
 
 
 def turn_degrees(products: jax.Array, ratio: jax.Array) -> jax.Array:

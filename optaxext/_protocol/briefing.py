@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from optaxext._protocol.descriptions import all_states, description_of, is_ours
+from optaxext._protocol.intake import Intake
 from optaxext._tree.states import replace
 
 Arrays = Mapping[str, jax.Array]
@@ -44,6 +45,7 @@ class Briefed:
     narrow: tuple[tuple[str, np.dtype], ...] = dataclasses.field(metadata={"static": True})  # stored dtypes by path
     clip: Factors = ()  # those of the gradients' factors that are a clip's, which a spike guard must see through
     rescale: Factors = ()  # what it is to multiply its updates by, before it rounds them
+    intake: Intake | None = None  # the window whose mean the gradients are
 
     def holding(self, state: Any) -> "Briefed":
         return dataclasses.replace(self, state=state)
@@ -54,7 +56,7 @@ class Briefed:
 
 
 def brief(state: Any, briefing: Briefed) -> Any:
-    """`state` with our outermost states briefed. Arrays go down chains only: other wrappers would carry them along."""
+    """`state` with our outermost states briefed. Views go down chains only: other wrappers would carry them along."""
     if type(state) is tuple:
         clips, rescales = {0: briefing.clip}, {len(state) - 1: briefing.rescale}
         return tuple(
@@ -63,10 +65,10 @@ def brief(state: Any, briefing: Briefed) -> Any:
         )
     if is_ours(state):
         return briefing.holding(state)
-    if not briefing.narrow:
+    if not briefing.narrow and briefing.intake is None:
         return state
-    dtypes_only = Briefed(None, NO_VIEWS, NO_VIEWS, briefing.narrow)
-    return jax.tree.map(lambda node: dtypes_only.holding(node) if is_ours(node) else node, state, is_leaf=is_ours)
+    light = Briefed(None, NO_VIEWS, NO_VIEWS, briefing.narrow, intake=briefing.intake)
+    return jax.tree.map(lambda node: light.holding(node) if is_ours(node) else node, state, is_leaf=is_ours)
 
 
 def ends_in_rounding(state: Any) -> bool:

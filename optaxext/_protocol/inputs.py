@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from optaxext._protocol.briefing import Briefed, Factors, Views
+from optaxext._protocol.intake import Intake
 from optaxext._tree.boxes import unbox
 from optaxext._tree.dtypes import as_float
 from optaxext._tree.paths import Leaves, lookup_by_prefix, quote_paths
@@ -38,6 +39,10 @@ class Inputs(NamedTuple):
     @property
     def rescale(self) -> Factors:
         return self.briefed.rescale if self.briefed else ()
+
+    @property
+    def intake(self) -> Intake | None:
+        return self.briefed.intake if self.briefed else None
 
     def unscaled(self, grads: Mapping[str, jax.Array]) -> tuple[Mapping[str, jax.Array], Factors]:
         """Arrays, and the scalars that they must be multiplied by to give `grads`."""

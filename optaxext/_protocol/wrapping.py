@@ -13,8 +13,9 @@ import optax
 
 from optaxext._math.reads import Gradient
 from optaxext._protocol.briefing import NO_VIEWS, Briefed, Factors, Views, brief, debrief, ends_in_rounding
-from optaxext._protocol.descriptions import is_ours, repack, unpack
+from optaxext._protocol.descriptions import all_states, description_of, is_ours, repack, unpack
 from optaxext._protocol.inputs import Inputs
+from optaxext._protocol.intake import Intake
 from optaxext._protocol.notes import RESCALE_SCOPE, muted
 from optaxext._tree.checks import is_traced
 from optaxext._tree.dtypes import cast_like, is_half, is_trainable, update_dtype, widen
@@ -64,10 +65,12 @@ def update_inner(
     *,
     clip: Factors = (),
     rescale: Factors = (),
+    intake: Intake | None = None,
 ) -> tuple[Arrays, Any]:
     """The updates of `inner` by path, and its new state in the dtypes of the old.
 
-    The gradients are multiplied by `factors` and `clip`, and the updates by `rescale`.
+    The gradients are multiplied by `factors` and `clip`, and the updates by `rescale`. Without an `intake`, that
+    of an accumulator further out is passed on.
     """
     originals, earlier = inputs.unscaled(grads)
     factors, rescale = (*earlier, *factors, *clip), (*inputs.rescale, *rescale)
@@ -80,8 +83,11 @@ def update_inner(
     # Outside jit the views are stored already.
     known = [own if all(map(is_traced, own.views.values())) else NO_VIEWS for own in views]
     passed, kept = (rescale, ()) if narrow and ends_in_rounding(state) else ((), rescale)
-    briefing = Briefed(None, known[0], known[1], tuple(narrow.items()), clip, passed)
-    briefed = brief(state, briefing) if narrow or factors or clip else state
+    intake = intake or inputs.intake
+    if intake and not any(description_of(own).reads_intake for own in all_states(state)):
+        intake = None
+    briefing = Briefed(None, known[0], known[1], tuple(narrow.items()), clip, passed, intake)
+    briefed = brief(state, briefing) if narrow or factors or clip or intake else state
     grad_tree, param_tree = (inputs.stored.only(own.views) for own in views)
     updates, new = inner.update(grad_tree, briefed, None if inputs.params is None else param_tree, **extra)
     arrays = Leaves.of(updates).arrays

@@ -16,14 +16,16 @@ from jax import lax
 from optaxext._math.control import choose
 from optaxext._math.norms import global_norm
 from optaxext._math.spikes import BLANK, History, judge, threshold
-from optaxext._protocol.descriptions import describes
+from optaxext._protocol.descriptions import describes, description_of
 from optaxext._protocol.inputs import Inputs, check_state_shapes
+from optaxext._protocol.intake import DataClockState
 from optaxext._protocol.transformation import transformation
 from optaxext._protocol.wrapping import as_transformation, dense_gradients, init_inner, update_inner
 from optaxext._tree.checks import check_count, check_positive, is_traced, static_count
 from optaxext._tree.dtypes import Scalar, as_float
 from optaxext._tree.paths import Leaves
 from optaxext._tree.sharding import refuse_split, varying_axes
+from optaxext._wrappers.partition.roll_call import roll_caller
 
 
 @describes(
@@ -52,7 +54,7 @@ def skip_spikes(
     A spike's global norm exceeds the mean of the last `window` accepted norms by `sigma` standard deviations. Zero
     norms and gross outliers count in neither. No spike is looked for until half a window is known. Once half of the
     last `window` finite steps were spikes, the rise is taken to be lasting, and their norms become the accepted ones.
-    `metrics` counts dropped steps as `spikes/skipped`.
+    `metrics` counts dropped steps as `spikes/skipped`. Frozen and inactive groups of a partition count nowhere.
 
     ```python
     import optaxext as ox
@@ -63,6 +65,7 @@ def skip_spikes(
     inner = as_transformation("inner", inner)
     check_positive("sigma", sigma, hint="Pass a number of standard deviations, such as 6.0.")
     check_count("window", window, 2, hint="Pass the number of recent steps to compare with, such as 128.")
+    call_roll = roll_caller(inner)
 
     def init(leaves: Leaves) -> SkipSpikesState:
         accepted, rejected = (jnp.full(static_count("window", window), as_float(BLANK)) for _ in History._fields)
@@ -72,23 +75,34 @@ def skip_spikes(
         refuse_split("skip_spikes", inputs.grads, inputs.params)
         if not is_traced(window):
             check_state_shapes("skip_spikes", {"accepted_norms": (int(window),)}, state._asdict())
+        grads = call_roll(inputs, state.inner, extra).counted(dense_gradients(inputs))
         history = History(state.accepted_norms, state.rejected_norms)
         dtype = history.accepted.dtype
-        accept, history = judge(history, _shared_norm(inputs).astype(dtype), jnp.asarray(sigma, dtype))
+        accept, history = judge(history, _shared_norm(inputs, grads).astype(dtype), jnp.asarray(sigma, dtype))
         if inputs.readings:
             inputs.readings["spikes/threshold"] = threshold(history.accepted, jnp.asarray(sigma, dtype))
 
-        steps, stepped = update_inner(inner, inputs, dense_gradients(inputs), state.inner, extra)
+        steps, stepped = update_inner(inner, inputs, grads, state.inner, extra)
         skipped = jnp.where(accept, state.skipped, optax.safe_increment(state.skipped))
-        new_state = SkipSpikesState(skipped, *history, choose(accept, stepped, state.inner))
+        new_state = SkipSpikesState(skipped, *history, _with_clocks(choose(accept, stepped, state.inner), stepped))
         return {path: jnp.where(accept, step, 0) for path, step in steps.items()}, new_state
 
     return transformation(init, update)
 
 
-def _shared_norm(inputs: Inputs) -> jax.Array:
+def _with_clocks(kept: Any, stepped: Any) -> Any:
+    """The data of a dropped step has passed all the same. Clocks inside an accumulator go by what that takes in."""
+    return jax.tree.map(
+        lambda own, new: new if isinstance(own, DataClockState) else own,
+        kept,
+        stepped,
+        is_leaf=lambda node: description_of(node).reads_intake,
+    )
+
+
+def _shared_norm(inputs: Inputs, counted: dict[str, jax.Array]) -> jax.Array:
     """The global norm before any `clip_norm`. Under `shard_map` it is the devices' largest, so all decide alike."""
-    grads, factors = lax.stop_gradient(inputs.unscaled(inputs.grads))
+    grads, factors = lax.stop_gradient(inputs.unscaled({path: counted[path] for path in inputs.grads}))
     norm = global_norm(list(grads.values()), factors)
     norm = functools.reduce(operator.truediv, lax.stop_gradient(inputs.clip), norm)
     devices = tuple(varying_axes(norm))

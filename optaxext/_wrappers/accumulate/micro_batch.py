@@ -8,8 +8,8 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 
-from optaxext._math.angles import inner_products, turn_degrees
-from optaxext._tree.dtypes import as_float
+from optaxext._math.angles import Divisor, Operands, products_in_range, total_products, turn_degrees
+from optaxext._protocol.intake import Span
 from optaxext._tree.paths import quote_paths
 
 
@@ -24,6 +24,9 @@ class MicroBatch:
         earlier_weight: The total weight of the micro-batches before it in the window.
         grads: Its gradients, by path.
         earlier_mean: Their weighted mean over those micro-batches. Not meaningful while `earlier_weight` is 0.
+        longest: The longest of the last 128 windows.
+        span: Its place in the data, for `Seesaw`.
+        divisors: By path, what the sums divide by under `precondition=True`.
     """
 
     k: jax.Array
@@ -32,22 +35,29 @@ class MicroBatch:
     earlier_weight: jax.Array
     grads: Mapping[str, jax.Array]
     earlier_mean: Mapping[str, jax.Array]
+    longest: jax.Array | int = 0
+    span: Span | None = None
+    divisors: Mapping[str, tuple[Divisor, ...]] | None = None
 
     def products(self, path: str | None = None) -> jax.Array:
         """|earlier_mean|^2, earlier_mean . grads and |grads|^2, for one leaf or for the whole tree."""
-        if path is not None and path not in self.grads:
-            nearest = quote_paths(difflib.get_close_matches(str(path), self.grads, cutoff=0))
-            raise ValueError(f"path must be that of one leaf in batch.grads, got {path!r}. The nearest are {nearest}.")
-        paths = self.grads if path is None else [path]
-        sums = [inner_products(self.earlier_mean[each], self.grads[each]) for each in paths]
-        old, cross, new = jnp.sum(jnp.stack(sums), 0) if sums else as_float([0, 0, 0])
-        is_first = self.earlier_weight == 0
-        return jnp.stack([jnp.where(is_first, 0, old), jnp.where(is_first, 0, cross), new])
+        return total_products(self._operands(path), self.earlier_weight != 0)
+
+    def scaled_products(self, path: str | None = None) -> tuple[jax.Array, jax.Array]:
+        """The products of the gradients times a factor, and that factor: 1, unless they would overflow or vanish."""
+        return products_in_range(self._operands(path), self.earlier_weight != 0)
 
     def angle(self, path: str | None = None) -> jax.Array:
         """The degrees through which this micro-batch turns the window's sum, for one leaf or for the whole tree."""
         ratio = self.weight / jnp.where(self.earlier_weight > 0, self.earlier_weight, 1)
-        return turn_degrees(self.products(path), ratio)
+        return turn_degrees(self.scaled_products(path)[0], ratio)
+
+    def _operands(self, path: str | None) -> list[Operands]:
+        if path is not None and path not in self.grads:
+            nearest = quote_paths(difflib.get_close_matches(str(path), self.grads, cutoff=0))
+            raise ValueError(f"path must be that of one leaf in batch.grads, got {path!r}. The nearest are {nearest}.")
+        paths = self.grads if path is None else [path]
+        return [(self.earlier_mean[each], self.grads[each], (self.divisors or {}).get(each, ())) for each in paths]
 
 
 class Rule(Protocol):
@@ -91,6 +101,10 @@ def tell_closed(rule: Rule, state: Any) -> Any:
     if not hasattr(rule, "close"):
         return state
     return _checked_state(f"{type(rule).__name__}.close", state, rule.close(state))
+
+
+def rule_metrics(rule: Rule, state: Any) -> Mapping[str, Any]:
+    return rule.metrics(state) if hasattr(rule, "metrics") else {}
 
 
 def _checked_state(name: str, old: Any, new: Any) -> Any:

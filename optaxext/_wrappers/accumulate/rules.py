@@ -17,6 +17,9 @@ from optaxext._tree.checks import check_choice, check_count, check_positive, che
 from optaxext._tree.dtypes import Scalar, as_float
 from optaxext._wrappers.accumulate.micro_batch import MicroBatch
 
+# How far above and below the usual a squared gradient may lie before `NoiseScale` takes it for an outlier.
+_FAR_ABOVE, _FAR_BELOW = 64, 256
+
 
 @dataclasses.dataclass(frozen=True)
 class FixedWindow:
@@ -159,7 +162,7 @@ class GradientDirection:
 
 
 class NoiseScaleState(NamedTuple):
-    """Weights are counted in units of the first one seen, so that token counts cannot overflow the squares."""
+    """Weighted gradients are counted in units of the first one's norm, so that their squares stay in range."""
 
     variance: jax.Array  # V
     signal: jax.Array  # M
@@ -177,6 +180,8 @@ class NoiseScale:
 
         V = decay V + (Q - |G|^2 / k) / (k - 1)
         M = decay M + (|G|^2 - Q) / (k (k - 1))
+
+    A window is left out of both if it holds a gradient of over 8 times the usual norm.
 
     ```python
     import optaxext as ox
@@ -199,15 +204,33 @@ class NoiseScale:
         return NoiseScaleState(*(as_float(0) for _ in NoiseScaleState._fields))
 
     def observe(self, state: NoiseScaleState, batch: MicroBatch) -> tuple[jax.Array, NoiseScaleState]:
-        unit = jnp.where(state.unit_weight > 0, state.unit_weight, batch.weight)
-        earlier, own = batch.earlier_weight / unit, batch.weight / unit
-        old, cross, new = batch.products()
+        (old, cross, new), factor = batch.scaled_products()
         largest = jnp.finfo(new.dtype).max
-        state = state._replace(
+        is_blank = (state.variance + state.signal == 0) & (state.squares == 0) & (new > 0)
+        unit = jnp.where(is_blank, jnp.minimum(batch.weight * (jnp.sqrt(new) / factor), largest), state.unit_weight)
+        earlier, own = (
+            jnp.fmin(weight / jnp.maximum(unit, jnp.finfo(new.dtype).tiny) / factor, largest)
+            for weight in (batch.earlier_weight, batch.weight)
+        )
+        square = own * (own * new)
+        total = earlier * (earlier * old) + 2 * (earlier * (own * cross)) + square
+        squares = jnp.minimum(state.squares + square, largest)
+
+        # V + M is the decayed sum of each window's mean square.
+        decay = as_float(self.decay)
+        usual = (state.variance + state.signal) * (1 - decay) / (1 - decay ** as_float(jnp.maximum(batch.steps, 1)))
+        is_outlier = (usual > 0) & (square > _FAR_ABOVE * usual)
+        # Several in a window are a lasting rise, which the unit follows.
+        unit = jnp.where(is_outlier & (state.squares == largest), jnp.minimum(2 * unit, largest), unit)
+        # Far smaller gradients show that the averages began with an outlier, so they begin again.
+        is_stale = (batch.k >= 2) & (new > 0) & (squares / (state.batches + 1) < usual / _FAR_BELOW)
+        state = NoiseScaleState(
+            variance=jnp.where(is_stale, 0, state.variance),
+            signal=jnp.where(is_stale, 0, state.signal),
             unit_weight=unit,
             batches=state.batches + 1,
-            squares=jnp.minimum(state.squares + own**2 * new, largest),
-            total_square=jnp.fmin(jnp.abs(earlier**2 * old + 2 * earlier * own * cross + own**2 * new), largest),
+            squares=jnp.where(is_outlier | is_stale, largest, squares),
+            total_square=jnp.fmin(jnp.abs(total), largest),
         )
         is_enough = (batch.k >= 2) & (as_float(batch.k) * state.signal >= as_float(self.factor) * state.variance)
         return is_enough | _is_full(batch, self.max_batches), state
@@ -216,7 +239,7 @@ class NoiseScale:
         k, decay = jnp.maximum(state.batches, 2), as_float(self.decay)
         variance = decay * state.variance + (state.squares - state.total_square / k) / (k - 1)
         signal = decay * state.signal + (state.total_square - state.squares) / (k * (k - 1))
-        # A window that nearly overflowed would dominate both averages for thousands of steps.
+        # `observe` gives a window with an outlier the largest Q. It would dominate both averages for hundreds of steps.
         in_range = jnp.maximum(state.squares, state.total_square) < 2.0**-10 * jnp.finfo(k.dtype).max
         variance, signal = choose((state.batches >= 2) & in_range, (variance, signal), state[:2])
         return self.init()._replace(variance=variance, signal=signal, unit_weight=state.unit_weight)

@@ -4,9 +4,11 @@ The buffer holds the window's weighted mean. When the window closes, the inner u
 next window's first micro-batch overwrites that. So a step stores nothing else of the parameters' size.
 """
 
+import difflib
 import numbers
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any, Literal, NamedTuple
+import warnings
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -17,54 +19,28 @@ from optaxext._math.angles import add_to_mean
 from optaxext._math.control import as_flag, branch, overwrite_if
 from optaxext._math.jaxprs import constant_zeros
 from optaxext._math.reads import scale
-from optaxext._protocol.descriptions import describes
 from optaxext._protocol.filters import accepting_filters
 from optaxext._protocol.inputs import Inputs, check_state_shapes
+from optaxext._protocol.intake import Intake, as_weight
 from optaxext._protocol.transformation import transformation
 from optaxext._protocol.wrapping import as_transformation, dense_gradients, init_inner, update_inner, zero_updates
-from optaxext._tree.checks import check_choice, check_count
-from optaxext._tree.dtypes import update_dtype
+from optaxext._tree.checks import check_choice, check_count, check_flag
+from optaxext._tree.dtypes import as_float, update_dtype
 from optaxext._tree.paths import Leaves
 from optaxext._tree.selectors import Selector, check_selector, require_match, select
 from optaxext._tree.sharding import refuse_split, zeros_for
+from optaxext._wrappers.accumulate.attendance import Attendance, lengths
 from optaxext._wrappers.accumulate.micro_batch import MicroBatch, Rule
+from optaxext._wrappers.accumulate.options import Measured, NeverShrinking
+from optaxext._wrappers.accumulate.preconditioner import divisor_reader
 from optaxext._wrappers.accumulate.rules import FixedWindow
-from optaxext._wrappers.accumulate.window import (
-    Progress,
-    Verdict,
-    Window,
-    advance,
-    as_weight,
-    device_local,
-    init_window,
-    judge,
-    progress_metrics,
-)
+from optaxext._wrappers.accumulate.state import AccumulateState, assemble
+from optaxext._wrappers.accumulate.tally import Tally, init_tally, next_span, widened
+from optaxext._wrappers.accumulate.window import Verdict, advance, device_local, init_window, judge
+from optaxext._wrappers.partition.roll_call import roll_caller
 
 Arrays = dict[str, jax.Array]
 InnerStep = Callable[[Arrays, Any], tuple[Arrays, Any]]
-
-
-@describes(
-    mirrors=("buffer",),
-    buffers=("buffer",),
-    inner=("inner",),
-    metrics=lambda state: progress_metrics(state.progress),
-    gate=lambda old, new: new.progress.steps != old.progress.steps,
-    whole=("window", "progress"),
-    optional=True,
-    first={"*": 0},
-    records=("progress/readings",),
-    layouts=("window/rule", "progress/readings"),
-    filled=("window/size",),
-)
-class AccumulateState(NamedTuple):
-    """`buffer` is keyed by parameter path. It means nothing while `window.weight` is 0."""
-
-    buffer: Arrays
-    window: Window
-    progress: Progress
-    inner: Any
 
 
 @accepting_filters
@@ -75,6 +51,10 @@ def accumulate(
     ignore: "Selector | None" = None,
     on_nonfinite: Literal["skip", "restart", "emit"] = "skip",
     axis_name: Hashable | None = None,
+    precondition: bool = False,
+    never_shrink: bool = False,
+    measure: bool = False,
+    average: str | Sequence[str] = (),
 ) -> optax.GradientTransformationExtraArgs:
     """Returns zero updates until a window of micro-batches closes, then runs `inner` once on their weighted mean.
 
@@ -92,19 +72,32 @@ def accumulate(
     ```
 
     Args:
-        inner: Any transformation. Its schedules count closed windows.
+        inner: Any transformation. Its schedules count closed windows, unless a `Group` has another `clock`.
         rule: A number of micro-batches, a schedule of closed windows that gives one, or a `Rule`, such as
-            `AngleThreshold`, `GradientDirection` or `NoiseScale`.
+            `AngleThreshold`, `GradientDirection`, `NoiseScale` or `Seesaw`.
         ignore: A selector. Its leaves get no buffer, count in neither the rule nor the guard, and reach `inner` as 0.
         on_nonfinite: "skip" drops and counts a non-finite micro-batch. "restart" drops its window with it, which
             lets `train_step` add each layer's gradient at once. "emit" closes the window on it, so that a loss scaler
             inside sees it.
         axis_name: The `pmap` or `shard_map` axis, or axes, along which each device has gradients of its own. The
             window closes when all agree, and only then are gradients summed across them.
+        precondition: Angles and noise are those of the gradients over the root of `inner`'s second moments.
+        never_shrink: The rule cannot close a window that is shorter than an earlier one.
+        measure: `metrics` reports the angle and the noise scale, whatever the rule.
+        average: The names of scalar extra arguments, such as "value", that reach `inner` as the window's weighted mean.
     """
     inner = as_transformation("inner", inner)
     needs_buffer = not (isinstance(rule, numbers.Real) and rule == 1)
-    decider = _as_rule(rule)
+    for name, flag in {"precondition": precondition, "never_shrink": never_shrink, "measure": measure}.items():
+        check_flag(name, flag)
+    if measure and not needs_buffer:
+        raise ValueError("measure compares the micro-batches of a window, so it needs a window of 2 or more. Pass one.")
+    decider: Rule = NeverShrinking(_as_rule(rule)) if never_shrink else _as_rule(rule)
+    decider = Measured(decider) if measure else decider
+    averaged = [average] if isinstance(average, str) else average
+    if not (isinstance(averaged, Sequence) and all(isinstance(name, str) for name in averaged)):
+        raise ValueError(f'average must name extra arguments of update, got {average!r}. Pass "value", say.')
+    call_roll, read_divisors = roll_caller(inner), divisor_reader(inner)
     if ignore is not None:
         check_selector("ignore", ignore)
     check_choice("on_nonfinite", on_nonfinite, ("skip", "restart", "emit"))
@@ -120,34 +113,53 @@ def accumulate(
         paths = watched(leaves.arrays) if needs_buffer else []
         buffer = {path: zeros_for(leaves.nodes[path], update_dtype(leaves.arrays[path])) for path in paths}
         window, progress = init_window(decider, axes)
-        return AccumulateState(device_local(buffer, axes), window, progress, init_inner(inner, leaves, leaves.arrays))
+        inner_state = init_inner(inner, leaves, leaves.arrays)
+        buffer, extras = device_local((buffer, {name: as_float(0) for name in averaged}), axes)
+        return assemble(buffer, window, progress, inner_state, init_tally(inner_state, window.rule), extras)
 
     def update(
-        inputs: Inputs, state: AccumulateState, /, *, weight: Any = 1.0, flush: Any = False, **extra: Any
-    ) -> tuple[Arrays, AccumulateState]:
+        inputs: Inputs, state: Any, /, *, weight: Any = 1.0, flush: Any = False, **extra: Any
+    ) -> tuple[Any, Any]:
         refuse_split("accumulate", inputs.grads, inputs.params, replicas=axes)
-        dense = dense_gradients(inputs)
+        _warn_of_typos(extra.keys() - set(averaged))
+        window, progress, tally = state.window, state.progress, getattr(state, "tally", None)
+        weight, span = inputs.intake or (weight, tally and next_span(tally, window, progress, weight, axes))
+        roll = call_roll(inputs, state.inner, extra)
+        dense = roll.counted(dense_gradients(inputs))
         grads = {path: dense[path] for path in watched(inputs.stored.arrays)}
         means = _read_buffer(state, grads) if needs_buffer else zero_updates(inputs, grads)
-        window, progress = state.window, state.progress
 
-        k = optax.safe_increment(window.size)
-        batch = MicroBatch(k, progress.steps, as_weight(weight), window.weight, grads, means)
+        shown = {path: grad for path, grad in grads.items() if path not in roll.frozen}
+        k, earlier = optax.safe_increment(window.size), roll.counted({path: means[path] for path in shown})
+        longest, divisors = jnp.max(lengths(progress.windows)), None
+        if precondition:
+            divisors = read_divisors(inputs, state.inner, shown)
+        batch = MicroBatch(k, progress.steps, as_weight(weight), window.weight, shown, earlier, longest, span, divisors)
         verdict = judge(decider, window, batch, as_flag("flush", flush), on_nonfinite=on_nonfinite, axes=axes)
+
+        attendance = Attendance.take(roll, progress.windows, batch, verdict.share, verdict.counts)
         if on_nonfinite == "restart":  # the state stays finite, although the window is lost
             grads = {path: jnp.where(jnp.isfinite(grad), grad, 0) for path, grad in grads.items()}
-        means = {path: add_to_mean(means[path], grads[path], verdict.share, verdict.counts) for path in grads}
+        shares = dict.fromkeys(grads, verdict.share) | attendance.shares
+        means = {path: add_to_mean(means[path], grads[path], shares[path], verdict.counts) for path in grads}
+        extras = {name: _averaged(name, extra, state.extras[name], verdict) for name in averaged}
+        span = widened(tally, window, span, verdict) if tally and span else None
+        own, total = verdict.window.weight, _over(axes, verdict.window.weight)
+        passed = extra | {name: _over(axes, mean * (own / total)) for name, mean in extras.items()}
+        passed |= attendance.active(lambda amount: _over(axes, amount))
 
         def step(means: Arrays, inner_state: Any) -> tuple[Arrays, Any]:
             ignored = zero_updates(inputs, [path for path in dense if path not in means])
-            return update_inner(inner, inputs, ignored | means, inner_state, extra)
+            return update_inner(inner, inputs, ignored | means, inner_state, passed, intake=Intake(total, span))
 
         if axes:
             steps, inner_state = _close_across_devices(step, means, state.inner, verdict, inputs, axes)
         else:
             steps, means, inner_state = _close_in_place(step, means, state.inner, verdict, inputs)
-        buffer = {path: means[path] for path in state.buffer}
-        return steps, AccumulateState(buffer, *advance(decider, verdict, progress, axes), inner_state)
+        window, progress = advance(decider, verdict, progress, axes)
+        windows = attendance.record(progress.windows, total, window.size > 0, lambda amount: _over(axes, amount))
+        buffer, progress = {path: means[path] for path in state.buffer}, progress._replace(windows=windows)
+        return steps, assemble(buffer, window, progress, inner_state, Tally(*span) if span else None, extras)
 
     return transformation(init, update)
 
@@ -165,6 +177,23 @@ def _as_rule(rule: Any) -> Rule:
             )
         check_count("rule", rule, 1, hint="Pass the number of micro-batches in a window.")
     return FixedWindow(rule)
+
+
+def _warn_of_typos(names: set[str]) -> None:
+    for name in sorted(names):
+        for meant in difflib.get_close_matches(name, ("weight", "flush"), n=1, cutoff=0.8):
+            warnings.warn(f"accumulate does not read {name}=, and passes it on. Did you mean {meant}=?", stacklevel=5)
+
+
+def _averaged(name: str, extra: Mapping[str, Any], mean: jax.Array, verdict: Verdict) -> jax.Array:
+    if extra.get(name) is None or jnp.ndim(extra[name]):
+        raise ValueError(f"average names {name!r}, so update needs one number for it. Pass {name}= on every call.")
+    return add_to_mean(mean, as_float(extra[name]), verdict.share, verdict.counts & verdict.accepted)
+
+
+def _over(axes: tuple[Hashable, ...], amount: jax.Array) -> jax.Array:
+    """The sum over the devices."""
+    return lax.psum(device_local(amount, axes), axes) if axes else amount
 
 
 def _read_buffer(state: AccumulateState, grads: Arrays) -> Arrays:

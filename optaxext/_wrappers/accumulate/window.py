@@ -4,7 +4,7 @@ Everything here is a scalar. With an `axis_name` the devices agree on all of it 
 """
 
 import dataclasses
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -15,10 +15,10 @@ from jax import lax
 from optaxext._math.control import choose
 from optaxext._math.hints import ordered_after
 from optaxext._math.norms import all_finite
-from optaxext._tree.checks import check_range, is_traced
 from optaxext._tree.dtypes import as_float
 from optaxext._tree.sharding import make_varying
-from optaxext._wrappers.accumulate.micro_batch import MicroBatch, Rule, ask, tell_closed
+from optaxext._wrappers.accumulate.attendance import LONGEST, lengths
+from optaxext._wrappers.accumulate.micro_batch import MicroBatch, Rule, ask, rule_metrics, tell_closed
 
 _REMEMBERED_WINDOWS = 128
 
@@ -30,7 +30,7 @@ class Progress(NamedTuple):
     batches: jax.Array
     skipped: jax.Array
     stepped: jax.Array
-    windows: jax.Array  # the latest lengths, newest first, and 0 where there is none yet
+    windows: jax.Array  # the latest lengths, newest first, and 0 where there is none yet; see `attendance`
     readings: dict[str, jax.Array]  # the rule's own metrics
 
 
@@ -66,14 +66,6 @@ def device_local(tree: Any, axes: tuple[Hashable, ...]) -> Any:
     """`tree`, typed as differing between devices if this is inside their `shard_map`."""
     bound = set(axes) & set(jax.sharding.get_abstract_mesh().manual_axes)
     return jax.tree.map(lambda leaf: make_varying(leaf, bound), tree)
-
-
-def as_weight(weight: Any) -> jax.Array:
-    if isinstance(weight, str | None) or jnp.ndim(weight):
-        raise ValueError(f"weight must be one number, got {weight!r}. Pass the micro-batch's count of tokens, say.")
-    if not is_traced(weight) and weight < 0:
-        check_range("weight", weight, 0, hint="Pass what the loss was averaged over.")
-    return as_float(weight)
 
 
 def judge(
@@ -116,7 +108,8 @@ def advance(rule: Rule, verdict: Verdict, progress: Progress, axes: tuple[Hashab
         return jnp.where(flag, optax.safe_increment(counter), counter)
 
     window, closes = verdict.window, verdict.closes
-    windows = jnp.where(closes, jnp.concatenate([window.size[None], progress.windows[:-1]]), progress.windows)
+    windows = lengths(progress.windows)
+    windows = jnp.where(closes, jnp.concatenate([jnp.minimum(window.size, LONGEST)[None], windows[:-1]]), windows)
     closed = tell_closed(rule, window.rule)
     window = choose(closes | verdict.restarts, Window(jnp.zeros_like(window.size), as_float(0), closed), window)
     return window, Progress(
@@ -131,13 +124,13 @@ def advance(rule: Rule, verdict: Verdict, progress: Progress, axes: tuple[Hashab
 
 def progress_metrics(progress: Progress) -> dict[str, jax.Array]:
     # The last axis, since pmap and vmap put theirs in front.
-    windows = as_float(progress.windows)
+    windows = as_float(lengths(progress.windows))
     readings = {
         "steps": progress.steps,
         "batches": progress.batches,
         "skipped": progress.skipped,
         "stepped": progress.stepped.astype(jnp.int32),
-        "window": progress.windows[..., 0],
+        "window": lengths(progress.windows)[..., 0],
         "mean_window": jnp.sum(windows, -1) / jnp.maximum(jnp.sum(jnp.sign(windows), -1), 1),
     }
     return {f"accumulate/{name}": value for name, value in (progress.readings | readings).items()}
@@ -149,6 +142,5 @@ def _anywhere(flags: list[Any], axes: tuple[Hashable, ...]) -> jax.Array:
 
 
 def _readings(rule: Rule, state: Any, axes: tuple[Hashable, ...]) -> dict[str, jax.Array]:
-    own: Mapping[str, Any] = rule.metrics(state) if hasattr(rule, "metrics") else {}
-    readings = {name: jnp.copy(as_float(value)) for name, value in own.items()}
+    readings = {name: jnp.copy(as_float(value)) for name, value in rule_metrics(rule, state).items()}
     return lax.pmean(device_local(readings, axes), axes) if axes and readings else readings

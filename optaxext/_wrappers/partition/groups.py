@@ -8,6 +8,7 @@ from typing import Any, Literal
 import jax
 import optax
 
+from optaxext._protocol.intake import DATA_CLOCKS
 from optaxext._protocol.wrapping import as_transformation
 from optaxext._tree.boxes import unbox
 from optaxext._tree.checks import check_choice, check_range, check_rate
@@ -35,8 +36,10 @@ class Group:
         select: A selector. One group may omit it, and takes the leaves that no other group selects.
         learning_rate: A number or a schedule.
         grad_weight: Multiplies the gradients, before `clip_norm`. Adam and Adafactor cancel it: change their rate.
-        clock: Whether the schedule is read at the group's own "step", or at the number of finished "epoch"s.
+        clock: What the schedule counts: the group's own "step"s, finished "epoch"s, or each micro-"batch" or "token"
+            of `weight` that has come in. Under `accumulate`, those two are read at the middle of the window.
         plateau: Cuts the rate when the loss given to `end_epoch` stalls.
+        window_power: The rate is multiplied by the length of the enclosing `accumulate`'s window, to this power.
     """
 
     optimizer: optax.GradientTransformation | Callable[..., optax.GradientTransformation] | None
@@ -44,8 +47,9 @@ class Group:
     _: dataclasses.KW_ONLY
     learning_rate: optax.ScalarOrSchedule | None = None
     grad_weight: Scalar = 1.0
-    clock: Literal["step", "epoch"] = "step"
+    clock: Literal["step", "epoch", "batch", "token"] = "step"
     plateau: Plateau | None = None
+    window_power: Scalar = 0.0
 
     def __post_init__(self) -> None:
         if self.select is not None:
@@ -53,7 +57,8 @@ class Group:
         if self.learning_rate is not None:
             check_rate("learning_rate", self.learning_rate)
         check_range("grad_weight", self.grad_weight, 0)
-        check_choice("clock", self.clock, ("step", "epoch"))
+        check_choice("clock", self.clock, ("step", "epoch", *DATA_CLOCKS))
+        check_range("window_power", self.window_power, 0, hint="Pass 0.5 for the root of the window, say.")
         if not isinstance(self.plateau, Plateau | None):
             raise ValueError(f"plateau must be a Plateau or None, got {self.plateau!r}. Pass Plateau(factor=0.5), say.")
         if self.optimizer is not None:
@@ -139,8 +144,10 @@ def _check_optimizer(group: Group) -> None:
             "learning_rate is given, but optimizer is a ready transformation with a rate of its own. "
             "Pass the function that makes it: Group(optax.adam, learning_rate=1e-3)."
         )
-    if not is_factory and group.clock == "epoch":
-        raise ValueError('clock="epoch" needs a schedule to read. Pass Group(optax.adam, learning_rate=schedule, ...).')
+    if not is_factory and group.clock != "step":
+        raise ValueError(
+            f'clock="{group.clock}" needs a schedule to read. Pass Group(optax.adam, learning_rate=schedule, ...).'
+        )
 
 
 def _first_match(groups: Mapping[str, Group], path: str, leaf: Any) -> str | None:

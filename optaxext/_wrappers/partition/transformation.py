@@ -14,9 +14,10 @@ from optaxext._math.control import as_flag, branch, choose
 from optaxext._math.norms import global_norm, limit_factors
 from optaxext._protocol.briefing import Factors
 from optaxext._protocol.clocks import RateSource, remember_source
-from optaxext._protocol.descriptions import describes, description_of, has_stepped, outermost, scalars_of
+from optaxext._protocol.descriptions import all_states, describes, description_of, has_stepped, outermost, scalars_of
 from optaxext._protocol.filters import accepting_filters
 from optaxext._protocol.inputs import Inputs, value_at
+from optaxext._protocol.intake import DATA_CLOCKS, DataClockState, Span, add, as_weight, length_of, origin, tick
 from optaxext._protocol.notes import note
 from optaxext._protocol.optax_tools import on_set_rate
 from optaxext._protocol.transformation import transformation
@@ -36,14 +37,15 @@ from optaxext._wrappers.partition.groups import (
     require_members,
 )
 from optaxext._wrappers.partition.plateau import PlateauState, init_plateau
+from optaxext._wrappers.partition.roll_call import MEMBER
 
 Arrays = dict[str, jax.Array]
 
 ALL_FROZEN = "Every parameter is frozen, so nothing will learn. Give some to a Group that has an optimizer."
 
-
-@on_set_rate(lambda state, rate: _at_rate(state, rate))
-@describes(
+_settable: Any = on_set_rate(lambda state, rate: _at_rate(state, rate))
+_described: Any = describes(
+    "GroupState",
     inner=("inner",),
     rate="learning_rate",
     rate_factor=lambda state: jnp.where(state.count == 0, _next_multiplier(state), state.multiplier),
@@ -52,6 +54,10 @@ ALL_FROZEN = "Every parameter is frozen, so nothing will learn. Give some to a G
     clocks=("count",),
     restart=("count", "epoch"),
 )
+
+
+@_settable
+@_described
 class GroupState(NamedTuple):
     """`learning_rate` and `multiplier` are those of the latest update; the rate is None for a ready optimizer."""
 
@@ -62,6 +68,21 @@ class GroupState(NamedTuple):
     learning_rate: jax.Array | None  # before the multiplier
     multiplier: jax.Array
     inner: Any
+
+
+@_settable
+@_described
+class ClockedGroupState(NamedTuple):
+    """That of a group that follows the data, by its clock or its `window_power`."""
+
+    count: jax.Array  # type: ignore[assignment]
+    epoch: jax.Array
+    rate_scale: jax.Array
+    plateau: PlateauState | None
+    learning_rate: jax.Array | None
+    multiplier: jax.Array
+    inner: Any
+    data: DataClockState
 
 
 @describes(groups="groups", readings={"clip/count": jnp.int32})
@@ -123,6 +144,8 @@ def partition(
         states = _trained_states(state, trained)
         flags, nested_flags = _read_active({} if active is None else active, state)
         members, dense = assign(groups, labels, inputs.stored), dense_gradients(inputs)
+        if active is not None:
+            note(MEMBER, {path: name for name, paths in members.items() for path in paths})
         grads = {name: {path: dense[path] for path in members[name]} for name in trained}
         factors = {name: _weight_factors(group) for name, group in trained.items()}
         clip: Factors = ()
@@ -138,8 +161,11 @@ def partition(
         steps: Arrays = {}
         for name, group in trained.items():
             passed = {**extra, "active": nested_flags[name]} if name in nested_flags else extra
-            step = functools.partial(_step_group, group, inputs, grads[name], factors[name], clip, states[name], passed)
-            own, states[name] = branch(flags[name], step, functools.partial(_rest, inputs, grads[name], states[name]))
+            time, boost, old = _read_clocks(group, states[name], inputs, extra)
+            step = functools.partial(
+                _step_group, group, inputs, grads[name], factors[name], clip, old, passed, time, boost
+            )
+            own, states[name] = branch(flags[name], step, functools.partial(_rest, inputs, grads[name], old))
             steps |= own
         return steps, PartitionState({name: states.get(name) for name in state.groups})
 
@@ -166,12 +192,36 @@ def _at_rate(state: GroupState, rate: Scalar) -> GroupState:
     return state._replace(rate_scale=rebox(state.rate_scale, rate_scale))
 
 
-def _init_group(group: Group, params: Leaves, paths: list[str]) -> GroupState:
+def _init_group(group: Group, params: Leaves, paths: list[str]) -> Any:
     count, epoch = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
-    rate = None if group.learning_rate is None else value_at(group.learning_rate, count)
+    time = as_float(0) if group.clock in DATA_CLOCKS else count
+    rate = None if group.learning_rate is None else value_at(group.learning_rate, time)
     inner = init_inner(optimizer_at(group, rate), params, paths)
     plateau = None if group.plateau is None else init_plateau(group.plateau)
-    return GroupState(count, epoch, as_float(1), plateau, jax.tree.map(jnp.copy, rate), as_float(1), inner)
+    state = GroupState(count, epoch, as_float(1), plateau, jax.tree.map(jnp.copy, rate), as_float(1), inner)
+    has_power = is_traced(group.window_power) or group.window_power != 0
+    if has_power and any(description_of(own).filled for own in all_states(inner)):
+        raise ValueError(
+            "window_power follows the window of an accumulate around the partition, but this group has one inside. "
+            "Move it out: accumulate(partition(...), rule), or to the top level of a config."
+        )
+    if has_power or group.clock in DATA_CLOCKS:
+        return ClockedGroupState(*state, DataClockState(origin(), origin()))
+    return state
+
+
+def _read_clocks(group: Group, state: Any, inputs: Inputs, extra: Mapping[str, Any]) -> tuple[jax.Array, Any, Any]:
+    """When the schedule is read, the window's factor on the rate, and the state once this update's data has passed."""
+    time = state.epoch if group.clock == "epoch" else state.count
+    if not isinstance(state, ClockedGroupState):
+        return time, 1, state
+    span = inputs.intake.span if inputs.intake else None
+    if span is None:
+        weight, start = extra.get("weight", 1), state.data.seen
+        span = Span(start, add(start, length_of(as_weight(weight) != 0, weight)), jnp.ones((), jnp.int32))
+    middle, data = tick(state.data, span, "token" if group.clock == "token" else "batch")
+    boost = as_float(span.size) ** as_float(group.window_power)
+    return middle if group.clock in DATA_CLOCKS else time, boost, state._replace(data=data)
 
 
 def _step_group(
@@ -182,16 +232,18 @@ def _step_group(
     clip: Factors,
     state: GroupState,
     extra: Mapping[str, Any],
+    time: jax.Array,
+    boost: Scalar,
 ) -> tuple[Arrays, GroupState]:
     own = state._replace(inner=None)
-    multiplier = _next_multiplier(own)
+    multiplier = _next_multiplier(own) * boost
     if group.learning_rate is None:
         rate = None
         updates, inner = update_inner(
             optimizer_at(group, None), inputs, grads, state.inner, extra, factors, clip=clip, rescale=(multiplier,)
         )
     else:
-        rate = value_at(group.learning_rate, own.epoch if group.clock == "epoch" else own.count)
+        rate = value_at(group.learning_rate, time)
         # With x64 enabled, a float64 rate would promote float32 leaves.
         dtype = np.result_type(np.float32, *{statistics_dtype(inputs.subjects[path]) for path in grads})
         optimizer = optimizer_at(group, (rate * multiplier).astype(dtype))

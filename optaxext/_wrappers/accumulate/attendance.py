@@ -1,0 +1,93 @@
+"""How much of the open window each group was active for, so that its mean is that of its own micro-batches.
+
+Stored states fix the fields of an accumulator, and `active` is not known at `init`. So this table lives in the upper
+halves of the 128 recent window lengths: a row of tags, and two rows for the bits of each tagged group's float32 share.
+It is all zeros unless a group is frozen or inactive. A tag stands for a group's leaves, so a group that a restore has
+unfrozen finds none, and starts its mean afresh.
+"""
+
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optaxext._math.hints import ordered_after
+from optaxext._tree.dtypes import as_float
+from optaxext._wrappers.accumulate.micro_batch import MicroBatch
+from optaxext._wrappers.partition.roll_call import Name, Roll
+
+LONGEST = 2**16 - 1  # of the lengths in the lower halves
+_SLOTS = 42
+
+Members = Mapping[Name, Sequence[str]]
+OverDevices = Callable[[jax.Array], jax.Array]
+
+
+class Attendance(NamedTuple):
+    """The groups' part in the window, with the latest micro-batch."""
+
+    roll: Roll
+    weights: jax.Array  # for each group that trains
+    shares: dict[str, jax.Array]  # by path, how far its mean moves towards that micro-batch
+
+    @classmethod
+    def take(cls, roll: Roll, windows: jax.Array, batch: MicroBatch, share: jax.Array, counts: Any) -> "Attendance":
+        """`share` and `counts` are the micro-batch's, in the window as a whole."""
+        if not roll.members:
+            return cls(roll, as_float([]), {})
+        earlier = _read(windows, roll.members) * batch.earlier_weight
+        own = jnp.where(jnp.array([roll.flag(name) for name in roll.members]) & counts, batch.weight, 0)
+        # An inactive group's gradient is 0 by now, which clears a mean that has nothing in it yet.
+        shares = ordered_after(jnp.where(earlier > 0, own / jnp.where(earlier > 0, earlier + own, 1), 1), share)
+        by_path = {path: each for each, paths in zip(shares, roll.members.values(), strict=True) for path in paths}
+        return cls(roll, earlier + own, by_path | dict.fromkeys(roll.frozen, as_float(1)))
+
+    def active(self, over_devices: OverDevices) -> dict[str, Any]:
+        """The extra argument for a closing call: a group that has had no micro-batch does not step."""
+        flags = dict(self.roll.active)
+        for name, weight in zip(self.roll.members, over_devices(self.weights), strict=True) if flags else ():
+            if (key := "/".join(name)) in flags and (flag := self.roll.flag(name)) is not False:
+                flags[key] = flag & (weight > 0)
+        return {"active": flags} if flags else {}
+
+    def record(self, windows: jax.Array, total: jax.Array, is_open: jax.Array, over_devices: OverDevices) -> jax.Array:
+        """`windows`, with the table for the next micro-batch."""
+        if not self.roll.members:
+            return windows
+        weights = over_devices(self.weights)
+        shares = jnp.where(weights < total, weights / jnp.where(total > 0, total, 1), 1)
+        return _write(windows, self.roll.members, shares, is_open & (bool(self.roll.frozen) | jnp.any(shares < 1)))
+
+
+def lengths(windows: jax.Array) -> jax.Array:
+    return windows & LONGEST
+
+
+def _read(windows: jax.Array, members: Members) -> jax.Array:
+    """Each group's share of the window's weight. Groups beyond the table's room are taken to have had it all."""
+    tags, high, low = (lax.bitcast_convert_type(windows, jnp.uint32)[: 3 * _SLOTS] >> 16).reshape(3, _SLOTS)
+    stored = lax.bitcast_convert_type(high << 16 | low, jnp.float32)
+    found = jnp.sum(jnp.where(_tags(members)[:, None] == tags[None], stored[None], 0), 1)
+    shares = jnp.where(jnp.any(tags), found, 1)
+    return as_float(jnp.pad(shares, (0, len(members) - len(shares)), constant_values=1))
+
+
+def _write(windows: jax.Array, members: Members, shares: jax.Array, is_needed: jax.Array) -> jax.Array:
+    bits = lax.bitcast_convert_type(shares[:_SLOTS].astype(jnp.float32), jnp.uint32)
+    rows = jnp.pad(jnp.stack([_tags(members), bits >> 16, bits & LONGEST]), ((0, 0), (0, _SLOTS - len(bits))))
+    table = lax.bitcast_convert_type(jnp.pad(rows.ravel() << 16, (0, len(windows) - rows.size)), jnp.int32)
+    return lengths(windows) | jnp.where(is_needed, table, 0)
+
+
+def _tags(members: Members) -> np.ndarray:
+    tags: list[int] = []
+    for paths in list(members.values())[:_SLOTS]:
+        tag = zlib.crc32(repr(sorted(paths)).encode()) % LONGEST + 1
+        while tag in tags:
+            tag = tag % LONGEST + 1
+        tags.append(tag)
+    return np.array(tags, np.uint32)
