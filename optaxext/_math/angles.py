@@ -32,12 +32,15 @@ def inner_products(
     """|mean|^2, mean . grad and |grad|^2, with complex numbers read as pairs of reals. Both are scaled first."""
 
     def dot(reader: int, *arrays: jax.Array) -> jax.Array:
-        others, structure = jax.tree.flatten((divisors, factor))
+        # The factor is read twice: XLA:CPU stores a broadcast that has two uses.
+        others, structure = jax.tree.flatten((divisors, factor, factor))
         read = read_apart(reader if factor is None else reader + 3, *arrays, *others)
-        arrays, (own, times) = read[: len(arrays)], structure.unflatten(read[len(arrays) :])
-        for each in [lax.rsqrt(moment + floor) for moment, floor in own] + ([] if times is None else [times]):
-            arrays = tuple(scale(array, each) for array in arrays)
-        a, b = arrays[0], arrays[-1].astype(arrays[0].dtype)
+        own, left, right = jax.tree.unflatten(structure, read[len(arrays) :])
+        a, b = read[0], read[len(arrays) - 1].astype(read[0].dtype)
+        if factor is not None:
+            a, b = scale(a, left), scale(b, right)
+        for moment, floor in own:
+            a = scale(a, 1 / (moment + floor))
         return as_float(jnp.sum(a.real * b.real + a.imag * b.imag if jnp.iscomplexobj(a) else a * b))
 
     return jnp.stack([dot(5, mean), dot(7, mean, grad), dot(6, grad)])
@@ -54,8 +57,16 @@ def products_in_range(leaves: Sequence[Operands], has_mean: jax.Array) -> tuple[
     """`total_products` of the leaves times a factor, and that factor. Only huge or tiny gradients are read again."""
     plain = total_products(leaves, has_mean)
     largest = jnp.maximum(plain[0], plain[2])
-    factor = as_float(jnp.where(largest < _LEAST, _RESCUE, jnp.where(largest < _MOST, 1, 1 / _RESCUE)))
-    return branch(factor == 1, lambda: plain, lambda: total_products(leaves, has_mean, factor)), factor
+
+    def rescued(factor: float) -> tuple[jax.Array, jax.Array]:
+        # A factor that depended on the sums would cost `train_step` a second backward pass. XLA must not square it.
+        return total_products(leaves, has_mean, lax.optimization_barrier(as_float(factor))), as_float(factor)
+
+    return branch(
+        (largest >= _LEAST) & (largest < _MOST),
+        lambda: (plain, as_float(1)),
+        lambda: branch(largest < _LEAST, lambda: rescued(_RESCUE), lambda: rescued(1 / _RESCUE)),
+    )
 
 
 def turn_degrees(products: jax.Array, ratio: jax.Array) -> jax.Array:
