@@ -3,7 +3,7 @@
 Stored states fix the fields of an accumulator, and `active` is not known at `init`. So this table lives in the upper
 halves of the 128 recent window lengths: a row of tags, and two rows for the bits of each tagged group's float32 share.
 It is all zeros unless a group is frozen or inactive. A tag stands for a group's leaves, so a group that a restore has
-unfrozen finds none, and starts its mean afresh.
+unfrozen finds none, and starts its mean afresh. The two halves that are left hold a nested `weight_unit`.
 """
 
 import zlib
@@ -65,6 +65,22 @@ class Attendance(NamedTuple):
 
 def lengths(windows: jax.Array) -> jax.Array:
     return windows & LONGEST
+
+
+def weight_unit(windows: jax.Array, is_fresh: jax.Array, weight: jax.Array) -> jax.Array:
+    """What a nested accumulator divides the weights of outer windows by: 1, unless its state is of the first release.
+
+    That gave each outer window a weight of 1, so such a state goes on in units of the first `weight` that it meets.
+    """
+    high, low = lax.bitcast_convert_type(windows[-2:], jnp.uint32) >> 16
+    stored = as_float(lax.bitcast_convert_type(high << 16 | low, jnp.float32))
+    return jnp.where(stored > 0, stored, jnp.where(is_fresh, 1, weight))
+
+
+def with_weight_unit(windows: jax.Array, unit: jax.Array) -> jax.Array:
+    bits = lax.bitcast_convert_type(unit.astype(jnp.float32), jnp.uint32)
+    halves = lax.bitcast_convert_type(jnp.stack([bits >> 16, bits]) << 16, jnp.int32)
+    return windows | jnp.pad(halves, (len(windows) - 2, 0))
 
 
 def _read(windows: jax.Array, members: Members) -> jax.Array:

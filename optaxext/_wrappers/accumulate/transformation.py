@@ -5,6 +5,7 @@ next window's first micro-batch overwrites that. So a step stores nothing else o
 """
 
 import difflib
+import functools
 import numbers
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -29,7 +30,7 @@ from optaxext._tree.dtypes import as_float, update_dtype
 from optaxext._tree.paths import Leaves
 from optaxext._tree.selectors import Selector, check_selector, require_match, select
 from optaxext._tree.sharding import refuse_split, zeros_for
-from optaxext._wrappers.accumulate.attendance import Attendance, lengths
+from optaxext._wrappers.accumulate.attendance import Attendance, lengths, weight_unit, with_weight_unit
 from optaxext._wrappers.accumulate.micro_batch import MicroBatch, Rule
 from optaxext._wrappers.accumulate.options import Measured, NeverShrinking
 from optaxext._wrappers.accumulate.preconditioner import divisor_reader
@@ -124,6 +125,10 @@ def accumulate(
         _warn_of_typos(extra.keys() - set(averaged))
         window, progress, tally = state.window, state.progress, getattr(state, "tally", None)
         weight, span = inputs.intake or (weight, tally and next_span(tally, window, progress, weight, axes))
+        over_devices, unit = functools.partial(_over, axes), as_float(1)
+        if inputs.intake:
+            unit = weight_unit(progress.windows, progress.batches == 0, over_devices(weight) / over_devices(unit))
+            weight /= unit
         roll = call_roll(inputs, state.inner, extra)
         dense = roll.counted(dense_gradients(inputs))
         grads = {path: dense[path] for path in watched(inputs.stored.arrays)}
@@ -144,20 +149,21 @@ def accumulate(
         means = {path: add_to_mean(means[path], grads[path], shares[path], verdict.counts) for path in grads}
         extras = {name: _averaged(name, extra, state.extras[name], verdict) for name in averaged}
         span = widened(tally, window, span, verdict) if tally and span else None
-        own, total = verdict.window.weight, _over(axes, verdict.window.weight)
-        passed = extra | {name: _over(axes, mean * (own / total)) for name, mean in extras.items()}
-        passed |= attendance.active(lambda amount: _over(axes, amount))
+        own, total = verdict.window.weight, over_devices(verdict.window.weight)
+        passed = extra | {name: over_devices(mean * (own / total)) for name, mean in extras.items()}
+        passed |= attendance.active(over_devices)
 
         def step(means: Arrays, inner_state: Any) -> tuple[Arrays, Any]:
             ignored = zero_updates(inputs, [path for path in dense if path not in means])
-            return update_inner(inner, inputs, ignored | means, inner_state, passed, intake=Intake(total, span))
+            return update_inner(inner, inputs, ignored | means, inner_state, passed, intake=Intake(total * unit, span))
 
         if axes:
             steps, inner_state = _close_across_devices(step, means, state.inner, verdict, inputs, axes)
         else:
             steps, means, inner_state = _close_in_place(step, means, state.inner, verdict, inputs)
         window, progress = advance(decider, verdict, progress, axes)
-        windows = attendance.record(progress.windows, total, window.size > 0, lambda amount: _over(axes, amount))
+        windows = attendance.record(progress.windows, total, window.size > 0, over_devices)
+        windows = with_weight_unit(windows, unit) if inputs.intake else windows
         buffer, progress = {path: means[path] for path in state.buffer}, progress._replace(windows=windows)
         return steps, assemble(buffer, window, progress, inner_state, Tally(*span) if span else None, extras)
 
