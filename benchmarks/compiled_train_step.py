@@ -20,11 +20,13 @@ CAPACITY = {"h100": (80e9, 6144), "v5e": (16e9, 3072)}
 CASES = ("scanned", "guarded", "unrolled", "accumulating", "adamw", "bfloat16")
 
 
-def peaks(name: str, device: Any) -> dict[str, float]:
+def peaks(name: str, device: Any, alone: bool) -> dict[str, float]:
     from benchmarks.step_cases import ADAMW, CASES, OPTAX, OURS
 
     case = CASES[name]
-    contenders = [OURS] if name == "adamw" else [OURS, OPTAX, ADAMW]  # that case's peers are those of "scanned"
+    contenders = (
+        [OURS] if alone or name == "adamw" else [OURS, OPTAX, ADAMW]
+    )  # that case's peers are those of "scanned"
     reports = {contender: case.report(contender, case.shape, device) for contender in contenders}
     return {contender: round(report.peak_bytes / report.param_bytes, 3) for contender, report in reports.items()}
 
@@ -50,6 +52,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.compiled_train_step", description=__doc__)
     parser.add_argument("--chips", nargs="+", choices=CHIPS, default=list(CHIPS))
     parser.add_argument("--only", nargs="+", choices=[*CASES, "largest"], default=[*CASES, "largest"])
+    parser.add_argument("--alone", action="store_true", help="leave out Optax's steps, which take most of the time")
     parser.add_argument("--output", type=Path, help="add the figures to this JSON file")
     options = parser.parse_args()
     if options.output and not options.output.parent.is_dir():
@@ -65,14 +68,14 @@ def main() -> int:
         if options.output:
             results = json.loads(options.output.read_bytes()) if options.output.exists() else {}
             results |= {"kind": "compiler figures, not timings", "jax": jax.__version__}
-            results.setdefault(chip, {})[part] = figures
+            results.setdefault(chip, {}).setdefault(part, {}).update(figures)
             options.output.write_text(json.dumps(results, indent=2, sort_keys=True) + "\n")
 
     missed = False
     for chip in options.chips:
         device = {"cpu": lambda: jax.devices()[0], "h100": compiled_steps._gpu, "v5e": compiled_steps._tpu}[chip]()
         for name in [name for name in options.only if name in CASES]:
-            figures, target = peaks(name, device), step_cases.CASES[name].target
+            figures, target = peaks(name, device, options.alone), step_cases.CASES[name].target
             missed |= figures[OURS] > target
             print(
                 f"{'MISSED' if figures[OURS] > target else 'met   '}  {chip}, {name}: at most {target}; {figures}",

@@ -47,7 +47,8 @@ def _measure_one(name: str, steps: int) -> dict[str, float]:
     tx = OPTIMIZERS[name]()
     graph, params = task.load_pretrained()
     state = tx.init(params)
-    train_step = training.make_train_step(graph, tx).lower(params, state, batches[0]).compile()
+    step = training.make_train_step(graph, tx, in_backward=False if name.startswith("optax.") else "auto")
+    train_step = step.lower(params, state, batches[0]).compile()
     seconds = []
     for batch in batches:
         start = time.perf_counter()

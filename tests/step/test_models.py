@@ -27,6 +27,7 @@ from tests.step.tools import (
     scan,
     scanned_loss,
     score,
+    slow_but,
     weights,
 )
 
@@ -73,7 +74,9 @@ BODIES = {
 }
 
 
-@pytest.mark.parametrize("name", BODIES)
+@pytest.mark.parametrize(
+    "name", slow_but(BODIES, "in jit, in remat", "cast before", "applied twice", "custom_vjp layer")
+)
 def test_every_way_to_apply_a_stack(name):
     tolerances = {"rtol": 0.05, "atol": 1e-3} if "cast" in name else {}
     plan, _ = compare(loss_of(BODIES[name]), adafactor(), data=batches(2), **tolerances)

@@ -19,6 +19,7 @@ from tests.step.tools import (
     loss_of,
     scan,
     scanned_loss,
+    slow_but,
     weights,
 )
 from tests.transformations import TRANSFORMATIONS
@@ -78,12 +79,12 @@ def spoiled(*factors):
     return [(tokens, jnp.float32(factor)) for (tokens,), factor in zip(batches(len(factors)), factors, strict=True)]
 
 
-@pytest.mark.parametrize("name", ONE_PASS)
+@pytest.mark.parametrize("name", slow_but(ONE_PASS, "adafactor", "adamw", "clip_by_history", "offload"))
 def test_one_pass_suffices(name):
     assert_all_in_backward(compare(scanned_loss, ONE_PASS[name](), in_backward=True)[0])
 
 
-@pytest.mark.parametrize("name", TWO_PASSES)
+@pytest.mark.parametrize("name", slow_but(TWO_PASSES, "spikes, clip", "accumulate"))
 def test_a_figure_of_the_whole_gradient_takes_a_second_pass(name):
     plan, _ = compare(spoiled_loss, TWO_PASSES[name](), data=spoiled(1, 1, 1e20, 1, jnp.nan), in_backward=True)
     assert_all_in_backward(plan, passes=2)

@@ -13,7 +13,7 @@ from jax import lax
 
 import optaxext as ox
 from tests.step.test_models import BODIES
-from tests.step.tools import adafactor, batches, compare, loss_of, scan, weights
+from tests.step.tools import adafactor, batches, compare, loss_of, scan, slow_but, weights
 
 # Every axis has the same size, so that an op that is cut along the wrong one still runs, and gives other numbers.
 SIDE = 4
@@ -70,7 +70,7 @@ def compare_arithmetic(ops):
     return compare(loss, tx, weights(CUBE), [(weights((2, SIDE)),)], rtol=1e-3, atol=1e-3)[0]
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", slow_but(OPS, "sum", "product", "pairs", "scan", "while", "iota"))
 def test_an_op_moves_into_the_loop_only_if_it_treats_each_layer_alone(name):
     assert compare_arithmetic([(name, 2)]).in_backward == ("",)
     assert compare_arithmetic([(name, 0)]).in_backward == (("",) if name in ALONE else ())

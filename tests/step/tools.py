@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from jax import lax
 
 import optaxext as ox
@@ -14,6 +15,11 @@ AXES = {"layers/**": ox.Axes(stack=0, min_size=4), "**": ox.Axes(min_size=4)}
 SHAPES = {"embed": (VOCABULARY, WIDTH), "layers": {"kernel": (LAYERS, WIDTH, WIDTH), "bias": (LAYERS, WIDTH)}}
 SCANNED = {"layers/kernel", "layers/bias"}
 ALL = SCANNED | {"embed"}
+
+
+def slow_but(names, *quick):
+    """Parameters for a test, of which only the `quick` ones are not marked slow."""
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
 
 
 def adafactor(rate=1e-2, **options):
