@@ -184,7 +184,7 @@ def test_no_leaf_dominates_the_preconditioned_noise_scale():
     assert own["accumulate/noise_scale"][-1] == pytest.approx(1.02, rel=0.2)
 
 
-@pytest.mark.parametrize("options", [{}, {"never_shrink": True}])
+@pytest.mark.parametrize("options", [{}, {"measure": True, "precondition": True}])
 def test_clocks_and_options_store_nothing_of_a_parameters_size(options):
     params = dict.fromkeys("ab", jax.ShapeDtypeStruct((1024, 1024), jnp.float32))
     group = ox.Group(ox.adafactor, learning_rate=halving, clock="token", window_power=0.5)

@@ -9,8 +9,7 @@ import optax
 
 from optaxext._links.factored_moments import FactoredMomentsState
 from optaxext._math.angles import Divisor
-from optaxext._math.norms import rms
-from optaxext._math.reads import mean_over, spread
+from optaxext._math.reads import abs_square, mean_over, read_apart, spread
 from optaxext._protocol.descriptions import outermost, unpack
 from optaxext._protocol.inputs import Inputs
 from optaxext._protocol.notes import by_topic, notes_in
@@ -23,6 +22,7 @@ Divisors = dict[str, tuple[Divisor, ...]]
 
 # Of a leaf's mean moment. Without a floor, the first gradient of a rare token's row would outweigh the whole model.
 _FLOOR = 1e-2
+_READER = 11  # the rules' own sums take those up to 10
 
 
 def divisor_reader(inner: optax.GradientTransformation) -> Callable[[Inputs, Any, Mapping[str, jax.Array]], Divisors]:
@@ -70,7 +70,7 @@ def _factors(rows: jax.Array, cols: jax.Array, layout: Layout) -> tuple[jax.Arra
 
 def _floored(moments: tuple[jax.Array, ...], grad: jax.Array) -> tuple[Divisor, ...]:
     """A leaf that has no moment, or none yet, is divided by the RMS of its gradient."""
-    level, size = jnp.mean(moments[0]), rms(grad, tuple(range(grad.ndim)))
-    floor = jnp.where(level > 0, _FLOOR * level, jnp.square(size).astype(level.dtype))
+    level, own = jnp.mean(moments[0]), jnp.mean(abs_square(*read_apart(_READER, grad)))
+    floor = jnp.where(level > 0, _FLOOR * level, own.astype(level.dtype))
     floors = jnp.maximum(floor, jnp.finfo(floor.dtype).tiny), jnp.asarray(_FLOOR, floor.dtype)
     return tuple(map(Divisor, moments, floors))
