@@ -20,7 +20,8 @@ from optaxext._tree.dtypes import as_float
 from optaxext._wrappers.accumulate.micro_batch import MicroBatch
 from optaxext._wrappers.partition.roll_call import Name, Roll
 
-LONGEST = 2**16 - 1  # of the lengths in the lower halves
+_LENGTH_BITS, _HALF = 15, 2**16 - 1  # the sign bit stays clear
+LONGEST = 2**_LENGTH_BITS - 1  # of the lengths in the lower halves
 _SLOTS = 42
 
 Members = Mapping[Name, Sequence[str]]
@@ -72,38 +73,42 @@ def weight_unit(windows: jax.Array, is_fresh: jax.Array, weight: jax.Array) -> j
 
     That gave each outer window a weight of 1, so such a state goes on in units of the first `weight` that it meets.
     """
-    high, low = lax.bitcast_convert_type(windows[-2:], jnp.uint32) >> 16
-    stored = as_float(lax.bitcast_convert_type(high << 16 | low, jnp.float32))
+    stored = _joined(*(windows[-2:] >> _LENGTH_BITS))
     return jnp.where(stored > 0, stored, jnp.where(is_fresh, 1, weight))
 
 
 def with_weight_unit(windows: jax.Array, unit: jax.Array) -> jax.Array:
-    bits = lax.bitcast_convert_type(unit.astype(jnp.float32), jnp.uint32)
-    halves = lax.bitcast_convert_type(jnp.stack([bits >> 16, bits]) << 16, jnp.int32)
-    return windows | jnp.pad(halves, (len(windows) - 2, 0))
+    return windows | jnp.pad(_halves(unit) << _LENGTH_BITS, (len(windows) - 2, 0))
 
 
 def _read(windows: jax.Array, members: Members) -> jax.Array:
     """Each group's share of the window's weight. Groups beyond the table's room are taken to have had it all."""
-    tags, high, low = (lax.bitcast_convert_type(windows, jnp.uint32)[: 3 * _SLOTS] >> 16).reshape(3, _SLOTS)
-    stored = lax.bitcast_convert_type(high << 16 | low, jnp.float32)
-    found = jnp.sum(jnp.where(_tags(members)[:, None] == tags[None], stored[None], 0), 1)
+    tags, high, low = (windows[: 3 * _SLOTS] >> _LENGTH_BITS).reshape(3, _SLOTS)
+    found = jnp.sum(jnp.where(_tags(members)[:, None] == tags[None], _joined(high, low)[None], 0), 1)
     shares = jnp.where(jnp.any(tags), found, 1)
-    return as_float(jnp.pad(shares, (0, len(members) - len(shares)), constant_values=1))
+    return jnp.pad(shares, (0, len(members) - len(shares)), constant_values=1)
 
 
 def _write(windows: jax.Array, members: Members, shares: jax.Array, is_needed: jax.Array) -> jax.Array:
-    bits = lax.bitcast_convert_type(shares[:_SLOTS].astype(jnp.float32), jnp.uint32)
-    rows = jnp.pad(jnp.stack([_tags(members), bits >> 16, bits & LONGEST]), ((0, 0), (0, _SLOTS - len(bits))))
-    table = lax.bitcast_convert_type(jnp.pad(rows.ravel() << 16, (0, len(windows) - rows.size)), jnp.int32)
-    return lengths(windows) | jnp.where(is_needed, table, 0)
+    rows = jnp.concatenate([_tags(members)[None], _halves(shares[:_SLOTS])])
+    table = jnp.pad(rows, ((0, 0), (0, _SLOTS - rows.shape[1]))).ravel() << _LENGTH_BITS
+    return lengths(windows) | jnp.where(is_needed, jnp.pad(table, (0, len(windows) - table.size)), 0)
+
+
+def _halves(numbers: jax.Array) -> jax.Array:
+    bits = lax.bitcast_convert_type(jnp.abs(numbers).astype(jnp.float32), jnp.int32)
+    return jnp.stack([bits >> 16, bits & _HALF])
+
+
+def _joined(high: jax.Array, low: jax.Array) -> jax.Array:
+    return as_float(lax.bitcast_convert_type(high << 16 | low, jnp.float32))
 
 
 def _tags(members: Members) -> np.ndarray:
     tags: list[int] = []
     for paths in list(members.values())[:_SLOTS]:
-        tag = zlib.crc32(repr(sorted(paths)).encode()) % LONGEST + 1
+        tag = zlib.crc32(repr(sorted(paths)).encode()) % _HALF + 1
         while tag in tags:
-            tag = tag % LONGEST + 1
+            tag = tag % _HALF + 1
         tags.append(tag)
-    return np.array(tags, np.uint32)
+    return np.array(tags, np.int32)

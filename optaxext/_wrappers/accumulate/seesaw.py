@@ -10,7 +10,7 @@ import optax
 from optaxext._protocol.descriptions import describes
 from optaxext._protocol.inputs import value_at
 from optaxext._protocol.intake import DATA_CLOCKS, DataClockState, origin, tick
-from optaxext._tree.checks import check_choice, check_count, is_traced
+from optaxext._tree.checks import MAX_STEPS, check_choice, check_count, is_traced
 from optaxext._tree.dtypes import as_float
 from optaxext._wrappers.accumulate.micro_batch import MicroBatch
 
@@ -66,7 +66,7 @@ class Seesaw:
     def observe(self, state: SeesawState, batch: MicroBatch) -> tuple[jax.Array, SeesawState]:
         if batch.span is None:
             raise ValueError("Seesaw needs a batch.span. A rule that calls it must keep Seesaw's state in its own.")
-        steps = state.steps + (batch.steps - state.steps_seen)
+        steps = state.steps + jnp.clip(batch.steps - state.steps_seen, 0, MAX_STEPS - state.steps)
         time, data = (steps, state.data) if self.clock == "step" else tick(state.data, batch.span, self.clock)
         rate = value_at(self.schedule, time)
         highest = jnp.maximum(state.highest, rate)
