@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import optaxext as ox
+from optaxext.demo._resume import as_recorded, recorded_config
 from optaxext.demo._terminal import complain
 from optaxext.demo.data import load_corpus
 
@@ -26,12 +27,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parse(argv)
     try:
         corpus = load_corpus(args.data)
-        config = ox.config.load(_find_config(args.config), args.overrides)
+        path = _find_config(args.config or _default_for(args.checkpoint, args.overrides))
+        config = ox.config.load(path, args.overrides)
+        fit = path == _DEFAULT_CONFIG and not any("total_steps" in override for override in args.overrides)
         ox.config.build(config)
 
         from optaxext.demo._run import run
 
-        return run(corpus, config, steps=args.steps, seed=args.seed, folder=args.checkpoint, as_json=args.json)
+        return run(corpus, config, steps=args.steps, seed=args.seed, folder=args.checkpoint, as_json=args.json, fit=fit)
     except BrokenPipeError:
         # The reader, `head` say, has seen enough. Python would report the pipe again as it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -89,6 +92,12 @@ def _override(text: str) -> str:
 def _starters() -> dict[str, Path]:
     files = [path for path in sorted(_STARTERS.glob("*")) if path.suffix in (".yaml", ".toml", ".json")]
     return {path.stem: path for path in [_DEFAULT_CONFIG, *files]}
+
+
+def _default_for(folder: str | None, overrides: list[str]) -> str | None:
+    """The first release's default is `by_steps`, and the same command must still resume a run of it."""
+    earlier, recorded = _STARTERS / "by_steps.yaml", folder and recorded_config(folder)
+    return str(earlier) if recorded and recorded == as_recorded(ox.config.load(earlier, overrides)) else None
 
 
 def _find_config(name: str | None) -> Path:

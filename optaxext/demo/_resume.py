@@ -35,6 +35,20 @@ def claim_folder(folder: str, settings: dict[str, Any], has_steps: bool) -> None
         )
 
 
+def recorded_config(folder: str) -> Any:
+    """That of the run in a folder, or None."""
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        return json.loads(Path(folder, _RECORD).read_bytes()).get("config")
+    return None
+
+
+def as_recorded(config: dict[str, Any]) -> dict[str, Any]:
+    """Without a setting that changes nothing in a finite run, so that folders started without it still resume."""
+    if not isinstance(window := config.get("accumulate"), dict):
+        return config
+    return config | {"accumulate": {k: v for k, v in window.items() if (k, v) != ("on_nonfinite", "restart")}}
+
+
 @contextlib.contextmanager
 def deferred_signals() -> Iterator[list[int]]:
     """Notes the first Ctrl-C or SIGTERM in a list, so that the step under way can finish. A second one acts as usual.

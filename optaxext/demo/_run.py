@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 import optaxext as ox
 from optaxext.demo import training
-from optaxext.demo._resume import claim_folder, deferred_signals
+from optaxext.demo._resume import as_recorded, claim_folder, deferred_signals
 from optaxext.demo._terminal import complain, printable, say
 from optaxext.demo.data import BATCH_SIZE, CONTEXT, Corpus
 from optaxext.demo.model import Size, init_model
@@ -68,15 +68,24 @@ class Trainer:
         return float(loss)
 
 
-def run(corpus: Corpus, config: dict[str, Any], *, steps: int, seed: int, folder: str | None, as_json: bool) -> int:
-    """Trains and reports, and returns the exit status."""
+def run(
+    corpus: Corpus,
+    config: dict[str, Any],
+    *,
+    steps: int,
+    seed: int,
+    folder: str | None,
+    as_json: bool,
+    fit: bool = False,
+) -> int:
+    """Trains and reports, and returns the exit status. With `fit`, the schedule is made as long as the run."""
     with contextlib.ExitStack() as stack:
         saver = None
         if folder is not None:
             saver = stack.enter_context(ox.checkpoint.Checkpointer(folder, save_interval=_SAVE_INTERVAL))
             _check_folder(folder, saver.steps(), _settings(corpus, config, seed), steps)
 
-        tx = ox.config.build(config)
+        tx = ox.config.build(_fitted(config, steps) if fit else config)
         graph, params = init_model(seed=seed)
         batch_at = functools.partial(corpus.batch, seed=seed)
         trainer = Trainer(training.make_train_step(graph, tx), batch_at, params, tx.init(params))
@@ -121,14 +130,18 @@ def _adamw_peak_bytes(graph: Any, params: Any, batch: np.ndarray) -> int:
     return ox.describe_step(step, params, jax.eval_shape(_ADAMW.init, params), batch).peak_bytes
 
 
+def _fitted(config: dict[str, Any], steps: int) -> dict[str, Any]:
+    schedule = config.get("schedule")
+    if config.get("clock") != "batch" or not isinstance(schedule, dict) or "total_steps" not in schedule:
+        return config
+    return config | {"schedule": schedule | {"total_steps": max(steps, (schedule.get("warmup_steps") or 0) + 1)}}
+
+
 def _settings(corpus: Corpus, config: dict[str, Any], seed: int) -> dict[str, Any]:
     """All that decides the result at a given step."""
     model = dataclasses.asdict(Size()) | {"batch_size": BATCH_SIZE}
     digest = hashlib.sha256(corpus.train.tobytes() + corpus.held_out.tobytes()).hexdigest()
-    if isinstance(window := config.get("accumulate"), dict):
-        # It changes nothing in a finite run, and folders that were started without it must still resume.
-        config = config | {"accumulate": {k: v for k, v in window.items() if (k, v) != ("on_nonfinite", "restart")}}
-    return {"data": digest, "seed": seed, "config": config, "model": model}
+    return {"data": digest, "seed": seed, "config": as_recorded(config), "model": model}
 
 
 def _check_folder(folder: str, saved: Sequence[int], settings: dict[str, Any], steps: int) -> None:

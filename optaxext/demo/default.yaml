@@ -1,9 +1,11 @@
-# The demo's optimizer. The schedule counts optimizer steps: the default run closes about 220 windows.
-learning_rate: 6e-2
+# The demo's optimizer. The schedule counts micro-batches, and the demo sets its total_steps to --steps.
+learning_rate: 2e-2
 optimizer: adafactor
-schedule: {name: warmup_polynomial, warmup_steps: 10, total_steps: 220}
+schedule: {name: warmup_polynomial, warmup_steps: 20, total_steps: 2000}
+clock: batch
+window_power: 0.5
 clip_norm: 1.0
 groups:
-  embed: {select: "**/embedding", optimizer: adam, learning_rate: 3e-2}
+  embed: {select: "**/embedding", optimizer: adam, learning_rate: 1e-2}
   default: {}
-accumulate: {name: gradient_direction, max_batches: 10, on_nonfinite: restart}
+accumulate: {name: noise_scale, factor: 1.0, max_batches: 16, on_nonfinite: restart}

@@ -104,6 +104,19 @@ def test_a_short_run_learns_and_reports(straight):
     assert all(word in straight.out for word in ("Held-out loss", "AdamW", "Sample"))
 
 
+def test_the_default_schedule_ends_with_the_run(straight):
+    metrics = straight.results["metrics"]
+    assert metrics["learning_rate/default"] == pytest.approx(0.1 * 2e-2 * metrics["accumulate/window"] ** 0.5)
+
+
+def test_a_folder_of_the_first_release_keeps_its_config(tmp_path):
+    config = ox.config.load(_cli._find_config("by_steps"))
+    config["accumulate"] = {"name": "gradient_direction", "max_batches": 10}
+    (tmp_path / "demo-run.json").write_text(json.dumps({"config": config}))
+    assert _cli._default_for(str(tmp_path), []).endswith("by_steps.yaml")
+    assert _cli._default_for(str(tmp_path), ["clip_norm=2"]) is None
+
+
 def test_a_run_too_short_to_close_a_window_still_takes_a_step():
     results = demo("--steps", 2, "--json").results
     assert results["metrics"]["accumulate/steps"] == 1
