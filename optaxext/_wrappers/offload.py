@@ -54,14 +54,14 @@ def offload(inner: optax.GradientTransformation, *, min_bytes: int = 2**20) -> o
         away = {place: leaf for place, leaf in enumerate(leaves) if is_on_host(leaf)}
 
         def step(away: dict[int, jax.Array]) -> tuple[Any, Any]:
-            here = treedef.unflatten(on_device(away.get(place, leaf)) for place, leaf in enumerate(leaves))
+            here = jax.tree.unflatten(treedef, [on_device(away.get(place, leaf)) for place, leaf in enumerate(leaves)])
             steps, new = inner.update(updates, here, params, **extra)
             return steps, to_host(new)
 
         if not any(map(is_traced, away.values())):
             return step(away)
         closed, shapes = jax.make_jaxpr(step, return_shape=True)(away)
-        return jax.tree.structure(shapes).unflatten(_in_turn(closed, list(away.values())))
+        return jax.tree.unflatten(jax.tree.structure(shapes), _in_turn(closed, list(away.values())))
 
     return optax.GradientTransformationExtraArgs(lambda params: to_host(inner.init(params)), update)
 
