@@ -16,6 +16,7 @@ from flax.training.train_state import TrainState
 
 import optaxext as ox
 from optaxext._kernels import chips, choice, dispatch, tpu
+from optaxext._protocol.descriptions import description_of
 from tests.helpers import apply, assert_close, assert_equal, gradients_like, random_tree
 from tests.transformations import TRANSFORMATIONS
 
@@ -205,6 +206,8 @@ def test_counters_saturate(tx):
     if any(path.endswith(".epoch") for path in counters):
         counters = dict(zip(counters, jax.tree.leaves(ox.end_epoch(state, 1.0)), strict=True))
     moved = [path for path, leaf in counters.items() if is_counter(path) and (leaf != largest).any()]
+    if description_of(state).rounds:  # its count must go on changing the noise
+        moved = [path for path in moved if path != ".count"]
     assert [path for path in moved if ".rule." not in path] == []  # a rule counts within one window
 
 

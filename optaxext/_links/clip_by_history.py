@@ -70,7 +70,7 @@ def _step(grad: Gradient, param: None, slots: Slots, leaf: Leaf, scalars: _Scala
     size = rms(grad.array, layout.within_layer, grad.factors).astype(mean.dtype)
     counts = jnp.isfinite(size) & (size > _LEAST_RMS)
     size = jnp.where(counts, size, 0)
-    is_warm = seen >= jnp.maximum(scalars.warmup_steps, 1)
+    is_warm = seen >= jnp.maximum(scalars.warmup_steps.astype(seen.dtype), 1)
     limit = jnp.where(is_warm, scalars.threshold.astype(mean.dtype) * mean, size)
     share = jnp.maximum(1 - scalars.decay.astype(mean.dtype), 1 / (seen.astype(mean.dtype) + 1))
     new = {

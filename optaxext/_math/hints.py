@@ -15,4 +15,10 @@ def ordered_after(number: jax.Array, results: Any) -> jax.Array:
     return number + 0 * sum((as_float(jnp.any(array)) for array in arrays), as_float(0))
 
 
-ORDERING_HINT = ordered_after.__name__
+@jax.jit
+def held_until(array: jax.Array, results: Any) -> jax.Array:
+    """The same for arrays in host memory, with which nothing can be computed."""
+    return jax.lax.optimization_barrier((array, results))[0]
+
+
+ORDERING_HINTS = ("ordered_after", "held_until")

@@ -9,7 +9,7 @@ import jax
 from jax import lax
 from jax.sharding import NamedSharding
 
-from optaxext._math.hints import ORDERING_HINT
+from optaxext._math.hints import ORDERING_HINTS
 from optaxext._step.cuts import CALLS, find_cut
 from optaxext._step.graph import Graph, Op, Value, effects, nested_equations
 
@@ -57,7 +57,7 @@ def open_optimizer(graph: Graph, stacks: Mapping[str, Stack], state: Sequence[Va
     buffers: dict[Value, Value] = {}
 
     def visit(op: Op) -> Graph | None:
-        if op.params.get("name") == ORDERING_HINT:
+        if op.params.get("name") in ORDERING_HINTS:
             return Graph([], [], op.inputs[:1])
         bulk = [value for value in op.inputs if value in owners]
         leaves = frozenset([op.leaf]) if op.leaf is not None else frozenset().union(*map(owners.__getitem__, bulk))

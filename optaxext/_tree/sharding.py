@@ -39,7 +39,7 @@ def is_zero_update(equation: Any) -> bool:
 def _zeros_sharded_as(never: jax.Array, leaf: jax.Array, dtype: DTypeLike, dropped: tuple[int, ...]) -> jax.Array:
     """Zeros that seem to depend on `leaf`. The compiler folds the flag only after it has propagated shardings."""
     values = leaf.real.astype(dtype)
-    return jnp.where(never, jnp.sum(values, dropped) if dropped else values, 0)
+    return jnp.where(never, jnp.sum(values, dropped, dtype) if dropped else values, 0)
 
 
 def abstract(array: Any, first: int = 0) -> jax.ShapeDtypeStruct:

@@ -9,9 +9,9 @@ from typing import Any
 
 import jax
 import optax
-from jax import lax
 from jax.extend.core import Literal
 
+from optaxext._math.hints import held_until
 from optaxext._protocol.briefing import Briefed
 from optaxext._protocol.wrapping import as_transformation
 from optaxext._tree.checks import is_traced, static_count
@@ -80,7 +80,7 @@ def _in_turn(closed: Any, arguments: Sequence[jax.Array]) -> list[Any]:
         if isinstance(atom, Literal):
             return atom.val
         if atom not in values:
-            values[atom] = lax.optimization_barrier((unfetched[atom], sent[-2 * _IN_FLIGHT : -_IN_FLIGHT]))[0]
+            values[atom] = held_until(unfetched[atom], sent[-2 * _IN_FLIGHT : -_IN_FLIGHT])
         return values[atom]
 
     def missing(atoms: Sequence[Any]) -> set[int]:
