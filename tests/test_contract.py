@@ -88,14 +88,14 @@ def test_the_pallas_case_reaches_a_kernel(tx, kernel_calls):
     assert kernel_calls
 
 
-def test_chains_with_optax_and_ignores_unknown_arguments(tx, expected):
+def test_chains_with_optax_and_ignores_unknown_arguments(tx):
     assert isinstance(tx, optax.GradientTransformationExtraArgs)
     chained, params = optax.chain(optax.identity(), tx), random_tree(SHAPES)
     state = chained.init(params)
     for grads in gradients_like(params, STEPS):
         updates, state = chained.update(grads, state, params, value=1.0)
         params = apply(params, updates)
-    assert_equal(params, expected)
+    assert_equal(params, run_eagerly(tx, random_tree(SHAPES), gradients_like(params, STEPS)))
     assert not np.array_equal(params["second"]["kernel"], random_tree(SHAPES)["second"]["kernel"])
 
 

@@ -219,7 +219,7 @@ def test_no_preset_stores_an_array_of_a_parameters_size(name):
         ("torch", {"d": 0.5}, "d must"),
         ("torch", {"weight_decay": -0.1}, "weight_decay"),
         ("big_vision", {"beta2_cap": 1.5}, "beta2_cap"),
-        ("big_vision", {"dtype_momentum": "int8"}, "dtype_momentum"),
+        ("big_vision", {"dtype_momentum": "int32"}, "dtype_momentum"),
         ("big_vision", {"learning_rate": optax.constant_schedule(1e-3), "wd": 1e-4}, "Pass the peak"),
         ("bit_transformer", {"relative_step_size": False}, "Pass lr"),
         ("bit_transformer", {"cliping_threshold": 0}, "cliping_threshold"),
