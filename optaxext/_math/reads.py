@@ -16,6 +16,8 @@ from optaxext._tree.dtypes import widen
 _MIN_SEPARATE_SIZE = 2**13
 # Below this many entries, a call costs more to compile than it saves.
 _MIN_CALL_SIZE = 2**18
+# More rows in one sum store less, but no longer stream from memory.
+_FUSED_ROWS = 8
 
 Sums = TypeVar("Sums")
 
@@ -67,6 +69,23 @@ def reduce_in_one_call(reductions: Callable[..., Sums], array: jax.Array, *other
         cpu=lambda *same: set_xla_metadata(jax.jit(reductions)(*same), inlineable="false"),
         default=reductions,
     )
+
+
+def total_square(x: jax.Array) -> jax.Array:
+    """The sum of |x|^2, for an `x` that is computed and must not be stored. It has no derivative.
+
+    XLA:CPU hands a plain sum to a library that needs its input in memory. A short sum with a reducer of our own fuses
+    with whatever computes `x`.
+    """
+
+    def by_rows(squares: jax.Array) -> jax.Array:
+        rows = squares.reshape(*x.shape[:-2], -1, _FUSED_ROWS, x.shape[-1])
+        return jnp.sum(lax.reduce(rows, jnp.zeros((), rows.dtype), lambda a, b: a + jnp.abs(b), (x.ndim - 1,)))
+
+    squares = abs_square(lax.stop_gradient(x))
+    if x.ndim < 2 or x.size < _MIN_CALL_SIZE or x.shape[-2] % _FUSED_ROWS or not jax.typeof(x).sharding.mesh.empty:
+        return jnp.sum(squares)
+    return lax.platform_dependent(squares, cpu=by_rows, default=jnp.sum)
 
 
 def abs_square(x: jax.Array) -> jax.Array:

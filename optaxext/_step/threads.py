@@ -87,6 +87,14 @@ def _dropping(parameter: str) -> Callable[[Op], Iterator[Thread]]:
     return rule
 
 
+def _reduce(op: Op) -> Iterator[Thread]:
+    """Its operands are followed by their initial values, which are scalars."""
+    count = len(op.outputs)
+    kept = [axis for axis in range(len(op.inputs[0].shape)) if axis not in op.params["dimensions"]]
+    for new, old in enumerate(kept):
+        yield dict.fromkeys(range(count), old) | dict.fromkeys(range(2 * count, 3 * count), new)
+
+
 def _stack(op: Op) -> Iterator[Thread]:
     count = len(op.inputs)
     for axis in range(len(op.inputs[0].shape)):
@@ -163,6 +171,7 @@ _RULES: dict[str, Callable[[Op], Iterator[Thread]]] = {
     "iota": _aligned,
     "optimization_barrier": _barrier,
     "pad": _pad,
+    "reduce": _reduce,
     "reshape": _reshape,
     "rev": _along("dimensions"),
     "sharding_constraint": lambda op: _aligned(op) if hasattr(op.params["sharding"], "spec") else iter(()),

@@ -10,7 +10,7 @@ from jax import lax
 
 from optaxext._math import safe
 from optaxext._math.norms import global_norm
-from optaxext._math.reads import abs_square, read_apart
+from optaxext._math.reads import abs_square, read_apart, total_square
 from optaxext._protocol.descriptions import describes
 from optaxext._protocol.filters import accepting_filters
 from optaxext._protocol.inputs import Inputs
@@ -24,6 +24,7 @@ from optaxext._tree.sharding import refuse_split
 from optaxext._wrappers.partition.membership import Members, stepped_groups, trained_members
 
 _FIGURES = ("grad_norm", "update_ratio", "nonfinite")
+_OWN_READER = 9
 
 
 @describes(
@@ -106,7 +107,9 @@ def monitor(
 
 
 def _ratio(updates: list[jax.Array], weights: list[jax.Array]) -> jax.Array:
-    # Read as Adafactor reads them, so that XLA shares the sum with its parameter scale.
-    size = sum(as_float(jnp.sum(abs_square(*read_apart(0, weight)))) for weight in weights)
-    moved = sum(as_float(jnp.sum(abs_square(update))) for update in updates)
+    # A matrix is read as Adafactor reads it, so XLA shares the sum. A stack's sums differ, and would share the squares.
+    size = sum(
+        as_float(jnp.sum(abs_square(*read_apart(0 if weight.ndim <= 2 else _OWN_READER, weight)))) for weight in weights
+    )
+    moved = sum(as_float(total_square(update)) for update in updates)
     return jnp.where(size > 0, jnp.sqrt(moved) / safe.sqrt(as_float(size)), 0)

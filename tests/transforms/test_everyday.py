@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import optaxext as ox
 from tests.helpers import assert_close, assert_equal, gradients_like, random_tree, train
-from tests.runs import runner
+from tests.runs import runner, temporary_bytes
 
 SGD = optax.sgd(1.0)
 PAIR = {"a": jnp.zeros(()), "b": jnp.zeros(())}
@@ -145,3 +145,16 @@ def test_all_four_load_from_a_config_and_resume(tmp_path):
         params, state = train(tx, params, [ones], checkpointer.restore(tx.init(ones)))
     assert_close(ox.averaged_params(state, params), [np.array([-0.875 / 4, -0.875 / 2]), np.full(2, -0.875)])
     assert ox.metrics(state)["health/global_norm"] == 2
+
+
+@pytest.mark.lenient
+def test_monitor_stores_no_update_and_steps_a_large_stack_in_its_loop():
+    def loss(params, x):
+        return jnp.mean(jax.lax.scan(lambda x, kernel: (jnp.tanh(x @ kernel), None), x, params)[0] ** 2)
+
+    tx, x = ox.monitor(ox.adafactor(1e-2, axes=ox.Axes(stack=0))), random_tree((4, 512))
+    params = random_tree((2, 512, 512), scale=0.05)
+    final, state, _ = ox.train_step(loss, tx, in_backward=True, donate=False)(params, tx.init(params), x)
+    ratio = np.linalg.norm(np.float64(final) - np.float64(params)) / np.linalg.norm(np.float64(params))
+    assert_close(ox.metrics(state)["health/update_ratio/default"], ratio, rtol=1e-4)
+    assert temporary_bytes(tx, params) < params.nbytes / 4
