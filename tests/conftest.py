@@ -4,6 +4,8 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+import benchmarks  # noqa: F401  It keeps cloud clients from looking for a metadata server.
+
 jax.config.update("jax_num_cpu_devices", 8)
 
 settings.register_profile(

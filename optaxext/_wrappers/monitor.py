@@ -24,7 +24,6 @@ from optaxext._tree.sharding import refuse_split
 from optaxext._wrappers.partition.membership import Members, stepped_groups, trained_members
 
 _FIGURES = ("grad_norm", "update_ratio", "nonfinite")
-_OWN_READER = 9
 
 
 @describes(
@@ -107,9 +106,7 @@ def monitor(
 
 
 def _ratio(updates: list[jax.Array], weights: list[jax.Array]) -> jax.Array:
-    # A matrix is read as Adafactor reads it, so XLA shares the sum. A stack's sums differ, and would share the squares.
-    size = sum(
-        as_float(jnp.sum(abs_square(*read_apart(0 if weight.ndim <= 2 else _OWN_READER, weight)))) for weight in weights
-    )
+    # Read as Adafactor reads a matrix, so that XLA shares the sum with its parameter scale.
+    size = sum(as_float(jnp.sum(abs_square(*read_apart(0, weight)))) for weight in weights)
     moved = sum(as_float(total_square(update)) for update in updates)
     return jnp.where(size > 0, jnp.sqrt(moved) / safe.sqrt(as_float(size)), 0)

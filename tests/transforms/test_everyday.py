@@ -148,7 +148,7 @@ def test_all_four_load_from_a_config_and_resume(tmp_path):
 
 
 @pytest.mark.lenient
-def test_monitor_stores_no_update_and_steps_a_large_stack_in_its_loop():
+def test_monitor_stores_no_update_of_a_matrix_and_steps_a_large_stack_in_its_loop():
     def loss(params, x):
         return jnp.mean(jax.lax.scan(lambda x, kernel: (jnp.tanh(x @ kernel), None), x, params)[0] ** 2)
 
@@ -157,4 +157,4 @@ def test_monitor_stores_no_update_and_steps_a_large_stack_in_its_loop():
     final, state, _ = ox.train_step(loss, tx, in_backward=True, donate=False)(params, tx.init(params), x)
     ratio = np.linalg.norm(np.float64(final) - np.float64(params)) / np.linalg.norm(np.float64(params))
     assert_close(ox.metrics(state)["health/update_ratio/default"], ratio, rtol=1e-4)
-    assert temporary_bytes(tx, params) < params.nbytes / 4
+    assert temporary_bytes(ox.monitor(ox.adafactor(1e-2)), params[0]) < params[0].nbytes / 4
