@@ -46,7 +46,9 @@ def state_shardings(tx: optax.GradientTransformation, params: Any) -> Any:
 
     shardings, treedef = jax.tree.flatten(jax.tree.map(sharding_of, traced.state))
     placed = zip(shardings, traced.on_host, strict=True)
-    return treedef.unflatten(own.with_memory_kind("pinned_host") if on_host else own for own, on_host in placed)
+    return jax.tree.unflatten(
+        treedef, [own.with_memory_kind("pinned_host") if on_host else own for own, on_host in placed]
+    )
 
 
 def _one_device(params: Any) -> jax.sharding.Sharding:
