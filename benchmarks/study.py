@@ -4,7 +4,7 @@ import argparse
 import json
 import os
 import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -68,6 +68,16 @@ def write_results(args: argparse.Namespace, name: str, results: dict[str, Any], 
         machine |= {package: version(package) for package in ("jax", "optax", "flax", *packages)}
         path.write_text(json.dumps(results | {"machine": machine}, indent=2) + "\n", encoding="utf-8")
         print(f"Wrote {path}")
+
+
+def write_picture(args: argparse.Namespace, recorded: Path, figure: Any) -> None:
+    if path := destination(args, recorded):
+        figure.savefig(path, dpi=120)
+        print(f"Wrote {path}")
+
+
+def print_verdicts(met: Mapping[str, bool]) -> None:
+    print("\n".join(f"{'met   ' if is_met else 'MISSED'}  {target}" for target, is_met in met.items()))
 
 
 def mean_and_deviation(values: Sequence[float]) -> str:

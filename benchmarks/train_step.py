@@ -106,7 +106,7 @@ def main() -> int:
     results, met = memory(shape) if args.part == "memory" else times(shape, rounds=1 if args.quick else 7)
     for name, figures in results.items():
         print(f"{name}: " + ", ".join(f"{key} {value:,.3f}" for key, value in figures.items()))
-    print("\n".join(f"{'met   ' if is_met else 'MISSED'}  {target}" for target, is_met in met.items()))
+    study.print_verdicts(met)
     model = {"layers": shape.layers, "width": shape.width, "tokens": shape.tokens}
     study.write_results(args, f"train_step_{args.part}", {"model": model, "results": results, "targets": met})
     return int(not (args.quick or all(met.values())))

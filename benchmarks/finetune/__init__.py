@@ -1,1 +1,1 @@
-"""A fine-tune of the pretrained distilgpt2 in Flax, beside the same one in PyTorch."""
+"""Fine-tunes of pretrained GPT-2 models in Flax, beside the same ones in PyTorch."""

@@ -1,5 +1,6 @@
 """Whether `presets.transformers` follows Transformers' Adafactor: from the start, and from the middle of its run."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -9,10 +10,13 @@ import numpy as np
 
 import optaxext as ox
 from benchmarks import study
-from benchmarks.finetune import gpt2, task
+from benchmarks.finetune import gpt2, hub, task
 from benchmarks.finetune.reference import Reference
 from optaxext.demo import training
 
+MODEL = "distilbert/distilgpt2"
+# Both libraries get these very arguments.
+RECIPE: dict[str, Any] = {"lr": 1e-4, "scale_parameter": False, "relative_step": False}
 TOLERANCE = 1e-3
 # The same move without the optimizer's state. It shows what a failure would look like.
 CONTROL = "moved, weights only"
@@ -21,18 +25,19 @@ Weights = Mapping[str, np.ndarray]
 
 
 def measure(steps: int) -> dict[str, Any]:
-    batches, held_out = task.load_batches(steps)
+    tokens, config = task.load_tokens(MODEL), hub.config(MODEL)
+    batches, held_out = task.batches(tokens, steps), tokens.held_out_batch(8, task.LENGTH)
     move = steps // 2
 
-    theirs = Reference()
+    theirs = Reference(MODEL, RECIPE)
     start, initial_loss = theirs.snapshot(), theirs.evaluate(held_out)
     expected = theirs.train(batches[:move])
     middle = theirs.snapshot()
     expected += theirs.train(batches[move:])
     end = theirs.snapshot()
 
-    tx = ox.presets.transformers(**task.RECIPE)
-    graph, params = task.load_pretrained()
+    tx = ox.presets.transformers(**RECIPE)
+    graph, params = gpt2.load(config, functools.partial(hub.tensor, hub.file(MODEL, "model.safetensors")))
     train_step, paths = training.make_train_step(graph, tx), gpt2.paths_by_name(params)
 
     def follow(params: Any, state: Any, first: int, origin: Weights) -> dict[str, Any]:
@@ -50,14 +55,15 @@ def measure(steps: int) -> dict[str, Any]:
         }
 
     runs = {"from the start": follow(params, tx.init(params), 0, start.weights)}
-    _, params = gpt2.load(task.load_config(), middle.weights.__getitem__)
+    _, params = gpt2.load(config, middle.weights.__getitem__)
     state = ox.interop.from_torch(middle.optimizer, [paths[name] for name in middle.weights], tx.init(params))
     runs["moved with from_torch"] = follow(params, state, move, middle.weights)
-    _, params = gpt2.load(task.load_config(), middle.weights.__getitem__)
+    _, params = gpt2.load(config, middle.weights.__getitem__)
     runs[CONTROL] = follow(params, tx.init(params), move, middle.weights)
 
     reference = {"losses": expected, "initial_held_out_loss": initial_loss, "held_out_loss": theirs.evaluate(held_out)}
-    return {"task": task.describe(), "tolerance": TOLERANCE, "pytorch": reference, "jax": runs}
+    described = task.describe(MODEL) | {"recipe": RECIPE}
+    return {"task": described, "tolerance": TOLERANCE, "pytorch": reference, "jax": runs}
 
 
 def agrees(results: dict[str, Any]) -> bool:

@@ -1,14 +1,12 @@
 """The fine-tune in PyTorch, with Transformers' own model and Adafactor."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import transformers
-
-from benchmarks.finetune import task
 
 
 class Snapshot(NamedTuple):
@@ -19,10 +17,10 @@ class Snapshot(NamedTuple):
 
 
 class Reference:
-    def __init__(self) -> None:
+    def __init__(self, model: str, recipe: Mapping[str, Any]) -> None:
         # Evaluation mode turns dropout off, and leaves gradients on.
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(task.MODEL, dtype=torch.float32).eval()
-        self.optimizer = transformers.optimization.Adafactor(self.model.parameters(), **task.RECIPE)
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+        self.optimizer = transformers.optimization.Adafactor(self.model.parameters(), **recipe)
 
     def train(self, batches: Sequence[np.ndarray]) -> list[float]:
         losses = []

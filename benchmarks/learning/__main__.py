@@ -1,6 +1,6 @@
 """Our optimizers against a well-tuned AdamW, on the demo's model and the source of Python's standard library.
 
-Each is tuned on one seed, and measured on three others. The whole study takes hours on two cores. Each run is saved as
+Each is tuned on one seed, and measured on three others. The whole study takes about an hour on two cores. Each run is saved as
 it ends, so start the same command again to go on after an interruption.
 """
 
@@ -33,9 +33,7 @@ def main(arguments: list[str] | None = None) -> None:
         print_section(section)
     text = {"sha256": lab.text, "train_bytes": len(corpus.train), "held_out_bytes": len(corpus.held_out)}
     study.write_results(args, "learning", {"plan": dataclasses.asdict(plan), "text": text, "tasks": sections})
-    if path := study.destination(args, PICTURE):
-        draw(sections).savefig(path, dpi=120)
-        print(f"Wrote {path}")
+    study.write_picture(args, PICTURE, draw(sections))
 
 
 if __name__ == "__main__":

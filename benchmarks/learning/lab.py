@@ -1,20 +1,21 @@
-"""Trains the demo's model, and remembers each run, so that a study that is started again goes on where it stopped."""
+"""Trains the demo's model under the candidates of a study, and remembers each run."""
 
 import dataclasses
 import functools
 import hashlib
-import json
 import math
-import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 import optaxext as ox
+from benchmarks import timing
+from benchmarks.journal import Journal
 from benchmarks.learning.tuning import Grid, Settings
 from benchmarks.study import draw_batches
 from optaxext.demo import training
@@ -23,6 +24,7 @@ from optaxext.demo.model import Size, init_model
 
 WARMUP_FRACTION = 0.05
 _EVALUATED_ROWS = 128
+_TIMED_TURNS = 9
 
 
 class Candidate(NamedTuple):
@@ -43,10 +45,13 @@ class Task:
     batch_tokens: int
     tokens: int
 
+    @property
+    def batches(self) -> int:
+        return self.tokens // self.batch_tokens
+
 
 class Outcome(NamedTuple):
     loss: float  # on held-out text, in nats a byte; infinite if the run diverged
-    seconds: float  # without compiling and evaluating
     metrics: dict[str, float]  # `ox.metrics` of the final state
 
 
@@ -58,75 +63,98 @@ class Memory(NamedTuple):
     peak_bytes: int
 
 
+def whole_schedule(peak: Any, count: Any) -> optax.Schedule:
+    """Over `count` batches: a linear warmup, and then a linear decay to zero."""
+
+    def rate(batch: jax.Array) -> jax.Array:
+        done = (jnp.asarray(batch, jnp.float32) + 0.5) / count
+        return peak * jnp.minimum(done / WARMUP_FRACTION, (1 - done) / (1 - WARMUP_FRACTION))
+
+    return rate
+
+
+def held_out_loss(corpus: Corpus, size: Size, params: Any, row_count: int) -> float:
+    graph, rows = init_model(size)[0], corpus.held_out_batch(row_count, size.context)
+    parts = (rows[first : first + _EVALUATED_ROWS] for first in range(0, len(rows), _EVALUATED_ROWS))
+    loss = sum(len(part) * float(training.loss(graph, params, part)) for part in parts) / len(rows)
+    return loss if math.isfinite(loss) else math.inf
+
+
 class Lab:
     """`journal` is the file that holds the finished runs. Without one, they are forgotten at exit."""
 
     def __init__(
-        self, candidates: Mapping[str, Candidate], corpus: Corpus, journal: Path | None, held_out_rows: int = 2048
+        self, candidates: Mapping[str, Candidate], corpus: Corpus, journal: Path | None, held_out_rows: int
     ) -> None:
-        self.candidates, self.corpus, self._journal, self._held_out_rows = candidates, corpus, journal, held_out_rows
+        self.candidates, self.corpus, self._held_out_rows = candidates, corpus, held_out_rows
         self.text = hashlib.sha256(corpus.train.tobytes() + corpus.held_out.tobytes()).hexdigest()[:12]
-        self._known = json.loads(journal.read_text(encoding="utf-8")) if journal and journal.exists() else {}
+        self._journal = Journal(journal)
         self._steps: dict[tuple[str, Size, int], Any] = {}
 
     def run(self, name: str, task: Task, settings: Settings, seed: int) -> Outcome:
-        """One run with a whole schedule: a linear warmup, and then a linear decay to zero."""
+        """One run with a whole schedule. Its last batch closes any open window."""
         shown = ", ".join(f"{key}={value:.4g}" for key, value in sorted(settings.items()))
         key = f"{name}; {task}; {shown}; seed {seed}; text {self.text}, {self._held_out_rows} rows"
-        if key not in self._known:
-            self._remember(key, self._train(name, task, settings, seed)._asdict())
-            print(f"{self._known[key]['loss']:.4f}  {key.rpartition(';')[0]}", flush=True)
-        return Outcome(**self._known[key])
+        return Outcome(**self._journal.recall(key, lambda: self._train(name, task, settings, seed)._asdict()))
 
     def memory(self, name: str, task: Task, settings: Settings) -> Memory:
-        key = f"{name}; {task}; memory"
-        if key not in self._known:
+        def compiled() -> dict[str, Any]:
             graph, params = init_model(task.size)
-            tx = self._optimizer(name, task.batch_tokens, settings, task.tokens // task.batch_tokens)
-            step = ox.train_step(functools.partial(training.loss, graph), tx)
-            report = ox.describe_step(step, params, jax.eval_shape(tx.init, params), self._batches(task, 0, 1)[0])
+            tx = self._optimizer(name, task.batch_tokens, settings, task.batches)
+            arguments = params, jax.eval_shape(tx.init, params), self._batches(task, 0, 1)[0]
+            report = ox.describe_step(training.make_train_step(graph, tx), *arguments)
             count = sum(leaf.size for leaf in jax.tree.leaves(params))
-            self._remember(key, Memory(count, report.state_bytes / count, report.peak_bytes)._asdict())
-        return Memory(**self._known[key])
+            return Memory(count, report.state_bytes / count, report.peak_bytes)._asdict()
+
+        return Memory(**self._journal.recall(f"{name}; {task}; memory", compiled))
+
+    def step_seconds(self, task: Task, chosen: Mapping[str, Settings]) -> dict[str, float]:
+        """The candidates take turns, so that a change in the machine's load meets them all."""
+
+        def race() -> dict[str, float]:
+            contenders = {name: self._contender(name, task, settings) for name, settings in chosen.items()}
+            return {name: own["step_ms"] / 1e3 for name, own in timing.race(contenders, _TIMED_TURNS).items()}
+
+        return self._journal.recall(f"{'; '.join(chosen)}; {task}; seconds a step", race)
 
     def _train(self, name: str, task: Task, settings: Settings, seed: int) -> Outcome:
+        step, arrays, structure = self._start(name, task, settings, seed)
+        for number, batch in enumerate(self._batches(task, seed, task.batches), 1):
+            arrays = step(arrays, batch, np.bool_(number == task.batches))
+        params, state = jax.tree.unflatten(structure, arrays)
+        metrics = {key: float(value) for key, value in ox.metrics(state).items()}
+        return Outcome(held_out_loss(self.corpus, task.size, params, self._held_out_rows), metrics)
+
+    def _contender(self, name: str, task: Task, settings: Settings) -> timing.Contender:
+        (step, arrays, _), batch = self._start(name, task, settings, 0), self._batches(task, 0, 1)[0]
+
+        def run() -> None:
+            nonlocal arrays
+            arrays = jax.block_until_ready(step(arrays, batch, np.False_))
+
+        return timing.Contender(run)
+
+    def _start(self, name: str, task: Task, settings: Settings, seed: int) -> tuple[Any, list[jax.Array], Any]:
+        """A `step(arrays, batch, is_last)`, and the first arrays and the structure of the parameters and the state.
+
+        The step takes a flat list, since walking the trees would take as long as a small model's step.
+        """
         graph, params = init_model(task.size, seed)
-        batches = self._batches(task, seed, task.tokens // task.batch_tokens)
-        numbers = jax.tree.map(jnp.float32, (dict(settings), len(batches)))
-        state = self._optimizer(name, task.batch_tokens, *numbers).init(params)
+        numbers = jax.tree.map(jnp.float32, (dict(settings), task.batches))
+        arrays, structure = jax.tree.flatten((params, self._optimizer(name, task.batch_tokens, *numbers).init(params)))
         if (kind := (name, task.size, task.batch_tokens)) not in self._steps:
 
-            def step(params: Any, state: Any, batch: jax.Array, numbers: Any) -> Any:
-                tx = self._optimizer(name, task.batch_tokens, *numbers)
-                return ox.train_step(functools.partial(training.loss, graph), tx)(params, state, batch)
+            def step(numbers: Any, arrays: list[jax.Array], batch: jax.Array, is_last: jax.Array) -> list[jax.Array]:
+                train_step = training.make_train_step(graph, self._optimizer(name, task.batch_tokens, *numbers))
+                return jax.tree.leaves(train_step(*jax.tree.unflatten(structure, arrays), batch, flush=is_last)[:2])
 
-            self._steps[kind] = jax.jit(step, donate_argnums=(0, 1)).lower(params, state, batches[0], numbers).compile()
-        start = time.perf_counter()
-        for batch in batches:
-            params, state, _ = self._steps[kind](params, state, batch, numbers)
-        jax.block_until_ready(params)
-        seconds = time.perf_counter() - start
-        rows = self.corpus.held_out_batch(self._held_out_rows, task.size.context)
-        parts = (rows[first : first + _EVALUATED_ROWS] for first in range(0, len(rows), _EVALUATED_ROWS))
-        loss = sum(len(part) * float(training.loss(graph, params, part)) for part in parts) / len(rows)
-        metrics = {key: float(value) for key, value in ox.metrics(state).items()}
-        return Outcome(loss if math.isfinite(loss) else math.inf, seconds, metrics)
+            arguments = numbers, arrays, self._batches(task, seed, 1)[0], np.False_
+            self._steps[kind] = jax.jit(step, donate_argnums=1).lower(*arguments).compile()
+        return functools.partial(self._steps[kind], numbers), arrays, structure
 
     def _optimizer(self, name: str, batch_tokens: int, settings: Settings, count: Any) -> Any:
-        def rate(step: jax.Array) -> jax.Array:
-            done = (jnp.asarray(step, jnp.float32) + 0.5) / count
-            return settings["rate"] * jnp.minimum(done / WARMUP_FRACTION, (1 - done) / (1 - WARMUP_FRACTION))
-
         others = {key: value for key, value in settings.items() if key != "rate"}
-        return self.candidates[name].build(rate, batch_tokens, **others)
+        return self.candidates[name].build(whole_schedule(settings["rate"], count), batch_tokens, **others)
 
     def _batches(self, task: Task, seed: int, count: int) -> Any:
         return draw_batches(self.corpus, range(count), seed, task.batch_tokens // task.size.context, task.size.context)
-
-    def _remember(self, key: str, value: dict[str, Any]) -> None:
-        self._known[key] = value
-        if self._journal:
-            # A rename is whole or not at all, wherever the study is interrupted.
-            partial = self._journal.with_suffix(".partial")
-            partial.write_text(json.dumps(self._known, indent=1) + "\n", encoding="utf-8")
-            partial.replace(self._journal)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.learning.candidates import BASELINE, CANDIDATES, FLOAT32_TWINS, is_ours
-from benchmarks.learning.lab import Lab, Outcome, Task
+from benchmarks.learning.lab import Lab, Task
 from benchmarks.learning.tuning import tune
 from optaxext.demo.model import Size
 
@@ -17,6 +17,7 @@ DATA_FACTOR = 1.3
 # By the most bytes of state a weight: the share of AdamW's data on which the best of ours must reach its loss.
 TARGETS = {0.1: 1.0, 1.15: 1 / DATA_FACTOR}
 INT8_TOLERANCE = 0.01
+TOKENS = 3 * 2**16
 
 Results = dict[str, dict[str, Any]]  # by candidate
 
@@ -25,13 +26,13 @@ Results = dict[str, dict[str, Any]]  # by candidate
 class Plan:
     """Every candidate meets the `small` tasks. AdamW and our best in each class of state meet the `large` one."""
 
-    small: tuple[Task, ...] = (Task(Size(), 256, 2**19), Task(Size(), 2048, 2**19))
-    large: Task = dataclasses.field(default=Task(Size(width=192, layers=4), 512, 2**19))
+    small: tuple[Task, ...] = (Task(Size(), 128, TOKENS), Task(Size(), 1024, TOKENS))
+    large: Task = dataclasses.field(default=Task(Size(width=192, layers=4), 512, TOKENS))
     candidates: tuple[str, ...] = tuple(CANDIDATES)
     tuning_seed: int = 3
     seeds: tuple[int, ...] = (0, 1, 2)
     most_lengths: int = 4  # of runs shorter or longer than AdamW's
-    held_out_rows: int = 2048
+    held_out_rows: int = 512
 
 
 _TINY = Size(width=32, layers=1, heads=2, context=16)
@@ -63,38 +64,34 @@ def twin(name: str) -> str:
     return name.replace("int8", "float32")
 
 
-def to_reach(goal: float, runs_at: Callable[[float], Sequence[Outcome]], most_lengths: int) -> dict[str, Any]:
-    """The share of the data, and the seconds, at which the mean loss is `goal`. `bound` says if that lies beyond them.
+def to_reach(goal: float, loss_at: Callable[[float], float], most_lengths: int) -> dict[str, Any]:
+    """The share of the data at which the loss is `goal`. `bound` says if that lies beyond the lengths tried.
 
-    `runs_at(share)` gives runs with a whole schedule of that length. The two around the goal are interpolated.
+    `loss_at(share)` is that of runs with a whole schedule of that length. The two around the goal are interpolated.
     """
-
-    def point(power: int) -> tuple[float, float, float]:
-        runs = runs_at(DATA_FACTOR**power)
-        return float(np.mean([run.loss for run in runs])), power, float(np.mean([run.seconds for run in runs]))
-
-    last = point(0)
+    last = loss_at(1.0), 0
     is_ahead = last[0] <= goal
     for steps in range(1, most_lengths + 1):
-        before, last = last, point(-steps if is_ahead else steps)
+        power = -steps if is_ahead else steps
+        before, last = last, (loss_at(DATA_FACTOR**power), power)
         if (last[0] <= goal) != is_ahead:
-            losses, powers, seconds = zip(*sorted([before, last]), strict=True)
-            power, time = (float(np.interp(goal, losses, own)) for own in (powers, seconds))
-            return {"data": DATA_FACTOR**power, "seconds": time, "bound": ""}
-    return {"data": DATA_FACTOR ** last[1], "seconds": last[2], "bound": "<" if is_ahead else ">"}
+            losses, powers = zip(*sorted([before, last]), strict=True)
+            return {"data": DATA_FACTOR ** float(np.interp(goal, losses, powers)), "bound": ""}
+    return {"data": DATA_FACTOR ** last[1], "bound": "<" if is_ahead else ">"}
 
 
 def _compare(lab: Lab, plan: Plan, task: Task, names: Sequence[str]) -> Results:
     results = {name: _tuned_and_tried(lab, plan, task, name) for name in names}
     goal = float(np.mean(results[BASELINE]["loss"]))
+    step_seconds = lab.step_seconds(task, {name: own["settings"] for name, own in results.items()})
     for name, own in results.items():
 
-        def runs_at(share: float, name: str = name, settings: Any = own["settings"]) -> list[Outcome]:
+        def loss_at(share: float, name: str = name, settings: Any = own["settings"]) -> float:
             shortened = dataclasses.replace(task, tokens=round(share * task.tokens))
-            return [lab.run(name, shortened, settings, seed) for seed in plan.seeds]
+            return float(np.mean([lab.run(name, shortened, settings, seed).loss for seed in plan.seeds]))
 
-        own["to_reach"] = to_reach(goal, runs_at, 0 if name == BASELINE else plan.most_lengths)
-    results[BASELINE]["to_reach"]["bound"] = ""
+        reach = {"data": 1.0, "bound": ""} if name == BASELINE else to_reach(goal, loss_at, plan.most_lengths)
+        own["to_reach"] = reach | {"seconds": reach["data"] * task.batches * step_seconds[name]}
     return results
 
 

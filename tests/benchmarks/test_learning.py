@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.learning import __main__ as command
-from benchmarks.learning.lab import Lab, Outcome
+from benchmarks.learning.lab import Lab
 from benchmarks.learning.measure import to_reach
 from benchmarks.learning.text import load_text
 from benchmarks.learning.tuning import Grid, tune
@@ -34,8 +34,8 @@ def test_a_grid_stops_at_its_bound_and_a_hopeless_search_ends():
     ("needed", "data", "bound"), [(0.6, 0.6, ""), (1.5, 1.5, ""), (0.1, 1.3**-3, "<"), (9, 1.3**3, ">")]
 )
 def test_the_data_that_reaches_a_loss_is_found_or_bounded(needed, data, bound):
-    found = to_reach(2.0, lambda share: [Outcome(2.0 - math.log(share / needed), 10 * share, {})], 3)
-    assert found == {"data": pytest.approx(data), "seconds": pytest.approx(10 * data, rel=0.02), "bound": bound}
+    found = to_reach(2.0, lambda share: 2.0 - math.log(share / needed), 3)
+    assert found == {"data": pytest.approx(data), "bound": bound}
 
 
 def test_a_short_text_is_refused(tmp_path):
