@@ -27,7 +27,7 @@ _LEAST_VMEM_MIB = 16
 
 
 def expected_kernel(chip: str, width: int, jax_version: tuple[int, ...]) -> str:
-    """As docs/accelerators.md has it."""
+    """As docs/devices.md has it."""
     if chip in TPUS:
         return "TPU"
     if chip == "T4" or width > 16384:

@@ -23,6 +23,15 @@ def blocks(text):
     return [textwrap.dedent(code) for _, code in BLOCK.findall(text)]
 
 
+def leads_somewhere(page, target):
+    name, _, anchor = target.partition("#")
+    file = page.parent / name if name else page
+    if not (anchor and file.exists()):
+        return file.exists()
+    headings = re.findall(r"^#+ (.*)", file.read_text(encoding="utf-8"), re.MULTILINE)
+    return anchor in {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 def examples():
     """A page's blocks build on one another. A docstring's stand alone."""
     for page in PAGES:
@@ -62,5 +71,5 @@ def test_the_readme_lists_every_page():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
-    targets = [target for target in re.findall(r"\]\(([^)#]+)", prose) if "://" not in target]
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    targets = [target for target in re.findall(r"\]\(([^)]+)", prose) if "://" not in target]
+    assert [target for target in targets if not leads_somewhere(page, target)] == []

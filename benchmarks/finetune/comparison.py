@@ -78,7 +78,12 @@ def learning(plan: Plan, journal: Journal, tokens: Corpus, name: str) -> dict[st
         tuned = tune(lambda own: run(own["rate"], plan.tuning_seed)["loss"], {"rate": Grid(FIRST_RATES[name], 2.0)})
         runs = [run(tuned.settings["rate"], seed) for seed in plan.seeds]
     curve = [statistics.fmean(step) for step in zip(*(run["training_losses"] for run in runs), strict=True)]
-    return {"rate": tuned.settings["rate"], "tried": tuned.tried["rate"], "loss": [run["loss"] for run in runs], "curve": curve}
+    return {
+        "rate": tuned.settings["rate"],
+        "tried": tuned.tried["rate"],
+        "loss": [run["loss"] for run in runs],
+        "curve": curve,
+    }
 
 
 def under_a_limit(plan: Plan, results: Results) -> dict[str, str]:
@@ -105,7 +110,9 @@ def verdicts(results: Results, endings: Mapping[str, str]) -> dict[str, bool]:
             "loss above AdamW's": (statistics.fmean(own["loss"]) - statistics.fmean(adamw["loss"]), 0.02),
             "time over AdamW's": (own["step_seconds"] / adamw["step_seconds"], 1.0),
         }
-        met |= {f"{name}: {what} is {value:.3f}, at most {most}": value <= most for what, (value, most) in figures.items()}
+        met |= {
+            f"{name}: {what} is {value:.3f}, at most {most}": value <= most for what, (value, most) in figures.items()
+        }
     is_only_ours = endings[ADAMW].startswith("fails") and endings[OURS].startswith("finishes")
     return met | {"under the memory limit, AdamW fails and ours finishes": is_only_ours}
 

@@ -54,7 +54,9 @@ class GPT2(nnx.Module):
         self.embed = nnx.Embed(config["vocab_size"], config["n_embd"], rngs=rngs)
         self.position = nnx.Embed(config["n_positions"], config["n_embd"], rngs=rngs)
         if scanned:
-            self.layers = nnx.vmap(lambda key: Layer(config, nnx.Rngs(key)))(jax.random.split(rngs(), config["n_layer"]))
+            self.layers = nnx.vmap(lambda key: Layer(config, nnx.Rngs(key)))(
+                jax.random.split(rngs(), config["n_layer"])
+            )
         else:
             self.layers = nnx.List([Layer(config, rngs) for _ in range(config["n_layer"])])
         self.norm = _norm(config, rngs)

@@ -18,6 +18,6 @@ def config(model: str) -> dict[str, Any]:
 
 
 def tensor(weights: Path, name: str) -> np.ndarray:
-    """By its name in Transformers. The file is opened for each, since its mapped pages count as the process's memory."""
+    """By its name in Transformers. The file is opened for each, since mapped pages count as the process's memory."""
     with safe_open(weights, "numpy") as stored:
         return stored.get_tensor(name if name in set(stored.keys()) else name.removeprefix("transformer."))

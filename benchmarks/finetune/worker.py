@@ -38,7 +38,12 @@ def cost(model: str, name: str, rate: float, batches: Sequence[np.ndarray]) -> d
         losses.append(trainer.step(batch, rate))
         seconds.append(time.perf_counter() - start)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return {"idle_bytes": idle, "peak_bytes": peak, "step_seconds": statistics.median(seconds[1:]), "first_loss": losses[0]}
+    return {
+        "idle_bytes": idle,
+        "peak_bytes": peak,
+        "step_seconds": statistics.median(seconds[1:]),
+        "first_loss": losses[0],
+    }
 
 
 def limit_memory(size: int) -> None:

@@ -27,7 +27,7 @@ class Plan:
     """Every candidate meets the `small` tasks. AdamW and our best in each class of state meet the `large` one."""
 
     small: tuple[Task, ...] = (Task(Size(), 128, TOKENS), Task(Size(), 1024, TOKENS))
-    large: Task = dataclasses.field(default=Task(Size(width=192, layers=4), 512, TOKENS))
+    large: Task = dataclasses.field(default=Task(Size(width=192, layers=4), 512, 2**17))
     candidates: tuple[str, ...] = tuple(CANDIDATES)
     tuning_seed: int = 3
     seeds: tuple[int, ...] = (0, 1, 2)

@@ -12,7 +12,7 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from optaxext._math import safe
-from optaxext._math.reads import Gradient, abs_square, mean_over, scale, spread
+from optaxext._math.reads import Gradient, abs_square, mean_over, reduce_in_one_call, scale, spread
 from optaxext._tree.checks import is_traced
 from optaxext._tree.layout import Layout
 
@@ -46,6 +46,14 @@ def orthogonalize(x: jax.Array, layout: Layout, iterations: int | jax.Array) -> 
 
 def balance(grad: Gradient, layout: Layout, iterations: int | jax.Array) -> Gradient:
     """Sinkhorn's iteration: each neuron is scaled to an RMS of 1, and then each input. Only the factors are stored."""
+    rounds = functools.partial(_balancing_factors, layout=layout, iterations=iterations)
+    return Gradient(grad.array, (*grad.factors, *reduce_in_one_call(rounds, grad.array, *grad.factors)))
+
+
+def _balancing_factors(
+    array: jax.Array, *given: jax.Array, layout: Layout, iterations: int | jax.Array
+) -> tuple[jax.Array, ...]:
+    grad = Gradient(array, given)
     largest = jnp.max(jnp.abs(*grad.read(0)), layout.rows + layout.cols, keepdims=True)
     unit = 1 / safe.above_zero(largest)
 
@@ -62,7 +70,7 @@ def balance(grad: Gradient, layout: Layout, iterations: int | jax.Array) -> Grad
     by_neuron, by_input = lax.fori_loop(
         1, iterations, one_round, factors, unroll=None if is_traced(iterations) else True
     )
-    return Gradient(grad.array, (*grad.factors, unit, by_neuron, by_input))
+    return unit, by_neuron, by_input
 
 
 def _on_whole_matrices(function: Callable[[jax.Array], jax.Array], x: jax.Array, layout: Layout) -> jax.Array:
