@@ -191,6 +191,7 @@ def test_what_does_not_fit_is_refused(change, message):
         ("w", {}, {}, 'state has "w", which param_groups lacks'),
         (0, {"betas": (0.9, 0.999)}, {}, "not Adafactor's"),
         (0, {}, {"momentum": 0.9, "momentum_before_rate": True}, "averages before the rate"),
+        (0, {}, {"momentum": 0.9, "dtype_momentum": "int8"}, "Pass no dtype_momentum"),
     ],
 )
 def test_a_state_that_only_seems_to_fit_is_refused(key, group, options, message):

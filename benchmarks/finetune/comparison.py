@@ -18,14 +18,14 @@ from benchmarks.learning.tuning import Grid, tune
 from optaxext.demo.data import Corpus
 
 ADAMW, OPTAX, OURS = "optax.adamw", "optax.adafactor", "ox.adafactor"
-# Where each one's search for a rate starts. PyTorch's Adafactor scales its rate by each parameter's RMS.
+# Where each one's search for a rate starts. The larger ones are relative to each parameter's RMS.
 FIRST_RATES = {
     ADAMW: 3e-4,
     OPTAX: 3e-4,
     "transformers.Adafactor": 3e-4,
     "torch.optim.Adafactor, in backward": 2.4e-3,
     OURS: 3e-4,
-    "ox.sinkgd": 3e-4,
+    "ox.adafactor, b2": 1.2e-3,
 }
 MIB = 2**20
 

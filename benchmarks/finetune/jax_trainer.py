@@ -10,6 +10,7 @@ import optax
 
 import optaxext as ox
 from benchmarks.finetune import gpt2, hub
+from benchmarks.finetune.task import BATCH_SIZE, LENGTH
 from optaxext.demo import training
 
 _STACKED = {"layers/**": ox.Axes(stack=0)}
@@ -19,8 +20,8 @@ OPTIMIZERS: dict[str, Callable[[Any], optax.GradientTransformation]] = {
     "optax.adamw": optax.adamw,
     "optax.adafactor": functools.partial(optax.adafactor, multiply_by_parameter_scale=False),
     "ox.adafactor": functools.partial(ox.adafactor, multiply_by_parameter_scale=False, axes=_STACKED),
-    "ox.sinkgd": functools.partial(ox.sinkgd, axes=_STACKED),
-    "ox.normuon": functools.partial(ox.normuon, momentum=None, axes=_STACKED),
+    # What the learning study recommends for few tokens a step. Its rate is relative, as in that study.
+    "ox.adafactor, b2": functools.partial(ox.adafactor, b2=ox.half_life(1e4, BATCH_SIZE * LENGTH), axes=_STACKED),
 }
 
 

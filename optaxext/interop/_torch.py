@@ -209,7 +209,9 @@ class _Converter:
 
     def _momentum(self, state: Any) -> dict[str, Any]:
         imported = self._within(state)
-        if getattr(state, "momentum_before_rate", None):
+        if getattr(state, "momentum_scales", None):
+            self.problems.append("like keeps its momentum in blocks, as PyTorch does not. Pass no dtype_momentum.")
+        elif getattr(state, "momentum_before_rate", None):
             self.problems.append(
                 "like averages before the rate, as neither Adafactor of PyTorch's does. Use its preset."
             )

@@ -58,6 +58,21 @@ def test_sinkgd_follows_axolotl(recorded):
             np.testing.assert_allclose((params[name] - final).ravel(), expected[name], atol=1e-4)
 
 
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_sinkgd_balances_a_large_stack_as_numpy_does(is_traced):
+    grads = np.random.default_rng(0).lognormal(size=(2, 512, 512))
+    expected = grads
+    for axis in (1, 2) * 3:
+        expected = expected / np.sqrt(np.mean(expected**2, axis, keepdims=True))
+
+    def update(params, iterations):
+        tx = ox.sinkgd(1.0, iterations=iterations, axes=ox.Axes(stack=0))
+        return tx.update(params, tx.init(params), params)[0]["up"]
+
+    found = jax.jit(update, static_argnums=() if is_traced else 1)({"up": grads.astype(np.float32)}, 3)
+    np.testing.assert_allclose(found, -expected, rtol=1e-4)
+
+
 @each_rule
 def test_stacked_and_split_kernels_step_as_plain_matrices(rule):
     grads = random_tree((3, 2, 6, 8)) * jnp.array([1e-3, 50.0]).reshape(1, 2, 1, 1)
