@@ -99,6 +99,7 @@ def test_chains_with_optax_and_ignores_unknown_arguments(tx):
     assert not np.array_equal(params["second"]["kernel"], random_tree(SHAPES)["second"]["kernel"])
 
 
+@pytest.mark.slow
 def test_a_donating_step_compiles_once_and_makes_no_nan(tx, expected):
     traces = []
 
@@ -117,6 +118,7 @@ def test_a_donating_step_compiles_once_and_makes_no_nan(tx, expected):
     assert_close(params, expected, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_vmapped_scan_trains_each_member_as_alone(tx, expected):
     def run(params, gradients):
         def step(carry, grads):
@@ -232,6 +234,7 @@ def test_trains_in_a_linen_train_state(tx, expected, boxed):
     assert_close(state.params, expected)
 
 
+@pytest.mark.slow
 def test_trains_in_an_nnx_optimizer(tx, expected):
     class Layer(nnx.Module):
         def __init__(self, values):

@@ -15,6 +15,8 @@ from jax.sharding import PartitionSpec as P
 import optaxext as ox
 from tests.helpers import apply, assert_close, gradients_like, random_tree
 
+pytestmark = pytest.mark.slow
+
 # The stack is large enough for the barriers that the core sets on a CPU. The other two are alike, for `fuse`.
 SHAPES = {"layers": (2, 64, 72), "left": (32, 48), "right": (32, 48)}
 AXES = {"layers": ox.Axes(stack=0, min_size=64)}

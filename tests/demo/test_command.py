@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 import optaxext as ox
 from optaxext.demo import _cli, _run, _terminal, data, model, training
 
-pytestmark = pytest.mark.lenient  # for optax.adam
+pytestmark = [pytest.mark.slow, pytest.mark.lenient]  # for optax.adam
 
 STEPS = ["--steps", "120", "--json"]
 

@@ -23,7 +23,7 @@ MATRIX = jax.ShapeDtypeStruct((128, 128), jnp.float32), Layout(2, (0,), (1,))
 NAMES = [choice.choose(*MATRIX, chip).kernel for chip in (CHIPS.values() if ON_CPU else [chips.default_chip()])]
 KERNELS = {name: choice.load(name) for name in NAMES if name}
 
-pytestmark = pytest.mark.skipif(not KERNELS, reason="no kernel serves this device")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not KERNELS, reason="no kernel serves this device")]
 each_kernel = pytest.mark.parametrize("kernel", KERNELS.values(), ids=KERNELS.keys())
 with_each_kernel = pytest.mark.parametrize("calls", KERNELS, indirect=True)
 
@@ -94,7 +94,6 @@ def test_two_tpu_cores_share_the_blocks_evenly(shape):
     assert cores.count(0) == cores.count(1) > 0
 
 
-@pytest.mark.slow
 @each_kernel
 @settings(max_examples=2)
 @given(

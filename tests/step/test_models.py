@@ -31,6 +31,8 @@ from tests.step.tools import (
     weights,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @jax.custom_vjp
 def product(x, kernel):

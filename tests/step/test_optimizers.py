@@ -24,6 +24,8 @@ from tests.step.tools import (
 )
 from tests.transformations import TRANSFORMATIONS
 
+pytestmark = pytest.mark.slow
+
 ONE_PASS = {
     "adafactor": lambda: adafactor(momentum=0.9, weight_decay=0.1, weight_decay_mask="**/kernel"),
     "clip_by_history": lambda: optax.chain(ox.clip_by_history(warmup_steps=1, axes=AXES), optax.sgd(0.1)),
@@ -164,7 +166,6 @@ def test_leaves_of_one_loop_may_differ():
     assert (set(plan.after_backward), set(plan.in_backward)) == ({"layers/bias"}, {"embed", "layers/kernel"})
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
 def test_every_transformation_gives_the_plain_result(name):
     def loss(params, tokens):

@@ -14,6 +14,8 @@ import optaxext as ox
 from tests.helpers import assert_close
 from tests.step.tools import SCANNED, adafactor, assert_all_in_backward, plain_step, scan, weights
 
+pytestmark = pytest.mark.slow
+
 SHAPES = {"head": (16, 8), "layers": {"kernel": (4, 16, 16), "bias": (4, 16)}}
 WHOLE = {"head": P(), "layers": {"kernel": P(), "bias": P()}}
 FSDP = {"head": P("data"), "layers": {"kernel": P(None, "data"), "bias": P(None, "data")}}

@@ -28,7 +28,7 @@ SETTINGS = {
 PARAMS = random_tree(SHAPES)
 GRADIENTS = gradients_like(PARAMS, 3)
 
-pytestmark = pytest.mark.parametrize("name", SETTINGS)
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("name", SETTINGS)]
 
 
 def optimizer(name, learning_rate=1e-2):
