@@ -29,7 +29,7 @@ def leads_somewhere(page, target):
     if not (anchor and file.exists()):
         return file.exists()
     headings = re.findall(r"^#+ (.*)", file.read_text(encoding="utf-8"), re.MULTILINE)
-    return anchor in {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+    return anchor in {re.sub(r"\]\(.*?\)|[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
 def examples():

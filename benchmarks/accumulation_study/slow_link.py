@@ -30,9 +30,9 @@ from optaxext.demo import training
 from optaxext.demo.model import init_model
 
 MEGABITS = 1000  # a second, for both directions together
-GOAL = 2.0
+GOAL = 1.95
 _WINDOWS = ("1", "4", "AngleThreshold(25)", "Seesaw(base=3)")
-_PARTS = 48  # of a run, after each of which the clock stops and the held-out loss is taken
+_PARTS = 32  # of a run, after each of which the clock stops and the held-out loss is taken
 _ADDRESS = "127.0.0.1:7000"  # nothing else lives in the namespace
 _SET_UP = (
     "hostname localhost",
@@ -67,6 +67,8 @@ def main() -> int:
 
 def _host(plan: Plan, rates: dict[str, float], index: int) -> dict[str, list[dict[str, float]]]:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[index::2] or os.sched_getaffinity(0))
+    # Otherwise Gloo's polling thread preempts the one that holds its lock, and spins for a whole time slice.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     jax.distributed.initialize(
         _ADDRESS, 2, index, cluster_detection_method="deactivate", coordinator_bind_address=_ADDRESS
     )
@@ -74,6 +76,8 @@ def _host(plan: Plan, rates: dict[str, float], index: int) -> dict[str, list[dic
     for seed in plan.seeds:
         for name, rate in rates.items():
             results[name].append(_run(plan, name, rate, seed))
+            if index == 0:
+                print(f"{name}, seed {seed}: {results[name][-1]}", flush=True)
     jax.distributed.shutdown()
     return results
 
@@ -92,7 +96,7 @@ def _run(plan: Plan, name: str, rate: float, seed: int) -> dict[str, float]:
         carry = jax.block_until_ready(program(numbers, carry, part))
         seconds += time.perf_counter() - began
         params, state = jax.tree.map(lambda array: np.asarray(array.addressable_data(0))[0], carry)
-        loss = held_out_loss(corpus, task.size, params, plan.held_out_rows // 4)
+        loss = held_out_loss(corpus, task.size, params, plan.held_out_rows)
         reached = seconds if loss <= GOAL and np.isnan(reached) else reached
     return {
         "seconds_to_goal": reached,
