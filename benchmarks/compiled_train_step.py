@@ -24,9 +24,8 @@ def peaks(name: str, device: Any, alone: bool) -> dict[str, float]:
     from benchmarks.step_cases import ADAMW, CASES, OPTAX, OURS
 
     case = CASES[name]
-    contenders = (
-        [OURS] if alone or name == "adamw" else [OURS, OPTAX, ADAMW]
-    )  # that case's peers are those of "scanned"
+    # The peers of "adamw" are those of "scanned".
+    contenders = [OURS] if alone or name == "adamw" else [OURS, OPTAX, ADAMW]
     reports = {contender: case.report(contender, case.shape, device) for contender in contenders}
     return {contender: round(report.peak_bytes / report.param_bytes, 3) for contender, report in reports.items()}
 
@@ -84,9 +83,11 @@ def main() -> int:
             record(chip, name, figures)
         if "largest" in options.only and chip in CAPACITY:
             rows = [("scanned", ADAMW), ("scanned", OPTAX), ("adamw", OURS), ("scanned", OURS), ("bfloat16", OURS)]
-            table = {f"{contender}, {name}": largest(name, contender, chip, device) for name, contender in rows}
+            table = {}
+            for name, contender in rows:
+                table[f"{contender}, {name}"] = largest(name, contender, chip, device)
+                record(chip, "largest", table)  # a row can take minutes
             print(f"The largest model on one {chip}\n{render(table)}", flush=True)
-            record(chip, "largest", table)
     return int(missed)
 
 
