@@ -4,6 +4,8 @@ import argparse
 import os
 import sys
 from collections.abc import Callable, Sequence
+from importlib import import_module
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -31,6 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         config = ox.config.load(path, args.overrides)
         fit = path == _DEFAULT_CONFIG and not any("total_steps" in override for override in args.overrides)
         ox.config.build(config)
+        _require_nnx()
 
         from optaxext.demo._run import run
 
@@ -45,6 +48,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         complain("Interrupted.")
         return 130
+
+
+def _require_nnx() -> None:
+    try:
+        import_module("flax.nnx")
+    except ImportError as error:
+        raise ValueError(
+            f"The demo needs Flax's NNX, which does not import with Flax {version('flax')} and JAX {version('jax')} "
+            f'({error}). Upgrade Flax, or install optaxext with its "demo" extra, which picks a JAX that fits.'
+        ) from error
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:

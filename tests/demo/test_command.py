@@ -237,3 +237,11 @@ def test_any_text_prints_on_any_terminal_without_control_characters(text, encodi
     shown = terminal.buffer.getvalue().decode(encoding)
     assert len(shown) == len(text) + 3
     assert shown.replace("\n", "").isprintable()
+
+
+def test_an_nnx_that_does_not_import_is_named_with_the_remedy(monkeypatch):
+    monkeypatch.setitem(sys.modules, "flax.nnx", None)
+    status, _, err = demo("--steps", 1)
+    assert status == 1
+    assert "NNX" in err
+    assert "Upgrade Flax" in err

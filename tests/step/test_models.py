@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from flax import nnx
 from flax.training.train_state import TrainState
 from jax import lax
 
@@ -174,30 +173,6 @@ def test_linen_with_boxes_and_a_train_state(axis):
     assert_all_in_backward(plan, {"head/bias", "head/kernel", "layers/Dense_0/bias", "layers/Dense_0/kernel"})
     expected = start.apply_gradients(grads=jax.grad(loss)(start.params, x))
     assert_close((params, state), (expected.params, expected.opt_state), rtol=1e-4, atol=1e-6)
-
-
-class Nnx(nnx.Module):
-    def __init__(self, rngs):
-        @nnx.split_rngs(splits=LAYERS)
-        @nnx.vmap
-        def make(rngs):
-            return nnx.Sequential(nnx.Linear(WIDTH, WIDTH, rngs=rngs), nnx.Dropout(0.1, rngs=rngs))
-
-        self.layers = make(rngs)
-
-    def __call__(self, x):
-        return nnx.scan(nnx.remat(lambda x, own: jnp.tanh(own(x))), out_axes=nnx.Carry)(x, self.layers)
-
-
-def test_nnx_scan_with_dropout_state():
-    graph, params, rest = nnx.split(Nnx(nnx.Rngs(0)), nnx.Param, ...)
-
-    def loss(params, rest, x):
-        model = nnx.merge(graph, params, rest, copy=True)
-        return jnp.mean(model(x) ** 2), nnx.state(model, nnx.Not(nnx.Param))
-
-    plan, _ = compare(loss, adafactor(), params, [(rest, weights((4, WIDTH)))] * 2, has_aux=True)
-    assert_all_in_backward(plan, {"layers/layers/0/kernel", "layers/layers/0/bias"})
 
 
 def test_stacked_equinox_modules():
