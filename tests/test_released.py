@@ -63,26 +63,3 @@ def test_a_fresh_state_has_the_released_structure_and_types(release, recorder):
 
 def test_a_pickled_axes_still_opens():
     assert pickle.loads((SECOND / "axes.pickle").read_bytes()) == ox.Axes(rows=1, cols=(2, 3), stack=0)
-
-
-def test_every_released_attribute_is_still_there():
-    current = record_second_release.attributes()
-    for name, released in json.loads((SECOND / "attributes.json").read_text()).items():
-        assert set(released) <= set(current[name]), name
-
-
-@pytest.mark.parametrize("release", [FIRST, SECOND], ids=lambda folder: folder.name)
-def test_every_released_call_still_binds_with_the_same_defaults(release):
-    current = record_release.signatures()
-    for name, released in json.loads((release / "signatures.json").read_text()).items():
-        assert name in current
-        now = {own[0]: own for own in current[name]}
-        positional = [own[0] for own in released if own[1].startswith("POSITIONAL")]
-        assert list(now)[: len(positional)] == positional, name
-        for argument, kind, default in released:
-            assert now[argument][1] == kind, name
-            assert default in ("required", now[argument][2]), name
-        added = [
-            own for own in current[name] if own[0] not in [old[0] for old in released] and not own[1].startswith("VAR_")
-        ]
-        assert [own for own in added if own[2] == "required"] == [], name

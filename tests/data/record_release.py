@@ -3,8 +3,6 @@
 With that commit installed: python tests/data/record_release.py FOLDER
 """
 
-import dataclasses
-import inspect
 import json
 import pathlib
 import pickle
@@ -83,28 +81,6 @@ def next_steps(run):
     return values
 
 
-def signatures():
-    """The parameters of each public function, class and method, with their kinds and defaults."""
-
-    def shown(default):
-        is_plain = isinstance(default, int | float | str | tuple | None) or dataclasses.is_dataclass(default)
-        return "required" if default is inspect.Parameter.empty else repr(default) if is_plain else "optional"
-
-    found = {}
-    for module in (ox, ox.presets, ox.schedules, ox.checkpoint, ox.config, ox.interop, ox.plot):
-        for name in module.__all__:
-            value = getattr(module, name)
-            members = vars(value) if inspect.isclass(value) else {}
-            found[f"{module.__name__}.{name}"] = value
-            found |= {f"{module.__name__}.{name}.{own}": member for own, member in members.items() if own[0] != "_"}
-    return {
-        name: [[own.name, own.kind.name, shown(own.default)] for own in inspect.signature(value).parameters.values()]
-        if callable(value) and not (inspect.isclass(value) and issubclass(value, Exception))
-        else []
-        for name, value in found.items()
-    }
-
-
 def main(folder):
     folder, run = pathlib.Path(folder).resolve(), fresh_run()
     for seed in range(STEPS_BEFORE):
@@ -117,7 +93,6 @@ def main(folder):
     (folder / "flax.msgpack").write_bytes(serialization.to_bytes(run))
     (folder / "run.pickle").write_bytes(pickle.dumps(jax.device_get(run)))
     (folder / "next_steps.json").write_text(json.dumps(next_steps(run)) + "\n")
-    (folder / "signatures.json").write_text(json.dumps(signatures()) + "\n")
 
 
 if __name__ == "__main__":

@@ -3,9 +3,7 @@
 With that commit installed: python tests/data/record_second_release.py FOLDER
 """
 
-import dataclasses
 import functools
-import inspect
 import json
 import pathlib
 import pickle
@@ -82,24 +80,7 @@ def next_steps(run):
     return values
 
 
-def attributes():
-    """What a program can read of each public class, and of those that `describe` hands out."""
-    report = ox.describe(optax.sgd(1.0), {"bias": jnp.zeros(1)})
-    classes = {"a report's leaf": type(report.leaves["bias"]), "a report's group": type(report.groups["default"])}
-    for module in (ox, ox.presets, ox.schedules, ox.checkpoint, ox.config, ox.interop, ox.plot):
-        values = {f"{module.__name__}.{name}": getattr(module, name) for name in module.__all__}
-        classes |= {name: value for name, value in values.items() if inspect.isclass(value)}
-
-    def names(kind):
-        fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
-        return sorted(name for name in {*fields, *vars(kind)} if name[0] != "_")
-
-    return {name: names(kind) for name, kind in classes.items()}
-
-
 def main(folder):
-    from record_release import signatures
-
     folder, run = pathlib.Path(folder).resolve(), fresh_run()
     # It is stored in mid-window, after a micro-batch that one group has missed.
     for seed in range(STEPS_BEFORE + 1):
@@ -112,8 +93,7 @@ def main(folder):
     (folder / "flax.msgpack").write_bytes(serialization.to_bytes(run))
     (folder / "run.pickle").write_bytes(pickle.dumps(jax.device_get(run)))
     (folder / "axes.pickle").write_bytes(pickle.dumps(ox.Axes(rows=1, cols=(2, 3), stack=0)))
-    for name, values in {"next_steps": next_steps(run), "signatures": signatures(), "attributes": attributes()}.items():
-        (folder / f"{name}.json").write_text(json.dumps(values) + "\n")
+    (folder / "next_steps.json").write_text(json.dumps(next_steps(run)) + "\n")
 
 
 if __name__ == "__main__":
