@@ -13,7 +13,7 @@ from optaxext._program.graph import Graph
 from optaxext._roles.flat import Flat
 
 # From a function's graph, the number of its inputs that are parameters, and its arguments, to its results.
-Run = Callable[[Graph, int, list[Any]], Sequence[Any]]
+Run = Callable[[Graph, int, list[Any]], Sequence[Any] | None]
 
 
 def is_object(node: Any) -> bool:
@@ -40,13 +40,15 @@ def call_on_objects(
         after.update(nnx.graph.flatten(own, graph=True)[1])
         return list(after.values()), result
 
-    def without_copies(graph: Graph, count: int, arrays: list[Any]) -> list[Any]:
+    def without_copies(graph: Graph, count: int, arrays: list[Any]) -> list[Any] | None:
         """A variable that only passed through calls and loops, as weights do under `nnx.scan`, keeps its array."""
         flat, given = Flat.of(graph), dict(zip(graph.inputs, arrays, strict=True))
         stored = sum(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(list(after.values())))
         sources = [flat.copied_input(value) if at < stored else None for at, value in enumerate(flat.graph.results)]
         computed = [value for value, source in zip(graph.results, sources, strict=True) if source is None]
-        results = iter(run(graph.rebuilt(graph.ops, computed), count, arrays))
+        if (flat_results := run(graph.rebuilt(graph.ops, computed), count, arrays)) is None:
+            return None
+        results = iter(flat_results)
         return [next(results) if source is None else given[source] for source in sources]
 
     before = {path: _identities(node) for path, node in nnx.to_flat_state(state)}

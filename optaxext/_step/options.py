@@ -29,6 +29,7 @@ class Options:
     loss_argnames: tuple[str, ...]
     pass_value: bool
     out_shardings: Any
+    fuse_attention: bool
 
 
 @dataclasses.dataclass(frozen=True)

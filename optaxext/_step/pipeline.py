@@ -1,8 +1,7 @@
-"""Runs the transforms on the plain step in order, and says what became of each leaf."""
+"""Joins the optimizer to the model, steps each leaf as early as it can, and says what became of each."""
 
 import dataclasses
-import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,22 +12,16 @@ from optaxext._program.gradients import GradientFlow, find_donations
 from optaxext._program.graph import Graph, Op, Value
 from optaxext._program.marks import MARK, mark
 from optaxext._program.stacks import Access, Stack, find_stacks
-from optaxext._rewrite.inlining import fence_recomputations, inline_optimizer
-from optaxext._rewrite.loop_fusion import fuse_loops
+from optaxext._rewrite.inlining import inline_optimizer
 from optaxext._rewrite.loops import Region
-from optaxext._rewrite.residuals import drop_stored_weights
 from optaxext._rewrite.second_pass import repeat_backward, schedule_passes
 from optaxext._rewrite.sinking import sink_updates
-from optaxext._rewrite.tied_gradients import defer_early_terms
-from optaxext._rewrite.tiles import inline_calls, tile_graph
 from optaxext._rewrite.xla.ordering import find_updates, order_updates
 from optaxext._step import reasons
 from optaxext._step.options import Measures
+from optaxext._step.passes import observed, prepare_model
 from optaxext._step.tracing import Call, Halves, trace_halves
 from optaxext._tree.paths import quote_paths
-
-# Sees the graph after each pass. The tests put the verifier here.
-after_each_pass: Callable[[Graph], None] = lambda graph: None  # noqa: E731
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -74,85 +67,137 @@ def run_step(call: Call, measures: Measures) -> Any:
     return jax.tree.unflatten(structure, [mark(jax.numpy.asarray(flat[0]), outcome), *flat[1:]])
 
 
-def prepare_model(model: Graph, outputs: int, params: Collection[Value], tile_bytes: int | None) -> Graph:
-    """The passes on the forward and backward pass. The first `outputs` results are the forward one's."""
-    model = _checked(inline_calls(model, tile_bytes or math.inf))
-    model = _checked(fence_recomputations(model, model.inputs[-1], range(outputs)))
-    model = _checked(fuse_loops(model))
-    model = _checked(tile_graph(model, tile_bytes or math.inf, defers_terms=True))
-    model = _checked(defer_early_terms(model))
-    return _checked(drop_stored_weights(model, params))
-
-
 def _rewritten(call: Call, halves: Halves, measures: Measures) -> tuple[Graph | None, Outcome]:
-    """None if the plain step is as good."""
+    """The rewritten step, or None if the plain one is as good."""
     if effects := (halves.model.effects | halves.optimizer.effects) - versions.UNORDERED:
         return None, _given_up(halves, reasons.for_effects(effects))
-    positions, count = call.leaf_positions, len(jax.tree.leaves(call.params))
-    stored, inputs = count + len(jax.tree.leaves(call.state)), halves.model.inputs[:-1]
-    params = {leaf: inputs[at] for leaf, at in positions.items()}
-    weights, state = set(params.values()), inputs[count:stored]
+    weights = {halves.model.inputs[at] for at in call.leaf_positions.values()}
     model = prepare_model(halves.model, halves.output_count, weights, measures.tile_bytes)
     if call.options.in_backward is False:
-        return halves.joined(model), Outcome((), dict.fromkeys(positions, reasons.SWITCHED_OFF))
+        return halves.joined(model), Outcome((), dict.fromkeys(call.leaf_positions, reasons.SWITCHED_OFF))
 
-    data = [
-        *inputs[stored:],
-        *(value for op in model.ops for value in op.inputs if value.constant is not None and value.size > 1),
-    ]
-    stacks = _differentiated(find_stacks(model, params, data), model, halves)
-    graph = _checked(inline_optimizer(_checked(halves.joined(model)), stacks, state))
-    flow = GradientFlow.of(graph, state, stacks)
-    schedule = schedule_passes(
-        graph, flow, stacks, inputs[:stored], {leaf: graph.results[at] for leaf, at in positions.items()}
-    )
+    inputs = _Inputs.of(call, halves, model)
+    joined = observed("join the optimizer", halves.joined(model))
+    graph = observed("inline the optimizer", inline_optimizer(joined, inputs.stacks, inputs.state))
+    step = _scheduled(graph, inputs, may_repeat=call.options.in_backward is True or measures.second_pass)
+    step = _stepped_early(step, inputs)
+
+    late = {leaf: step.late[leaf] for leaf in step.trained if leaf in step.late}
+    early = tuple(leaf for leaf in step.trained if leaf not in late)
+    outcome = Outcome(early, late, tuple(leaf for leaf in late if leaf in inputs.stacks), step.backward_passes)
+    if early or inputs.stacks or measures != Measures():
+        return step.graph, outcome
+    return None, dataclasses.replace(outcome, backward_passes=1)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Inputs:
+    """What the step's inputs are. No pass changes that.
+
+    Attributes:
+        positions: Where each trainable leaf is among the inputs, and among the results.
+        params: The input that holds each trainable leaf.
+        stored: The parameters and the state, which the step overwrites.
+        state: The optimizer's state.
+        data: The other arguments, and the arrays that the loss closes over.
+        stacks: The leaves that hold several layers.
+    """
+
+    positions: Mapping[str, int]
+    params: Mapping[str, Value]
+    stored: Sequence[Value]
+    state: Sequence[Value]
+    data: Sequence[Value]
+    stacks: Mapping[str, Stack]
+
+    @classmethod
+    def of(cls, call: Call, halves: Halves, model: Graph) -> "_Inputs":
+        positions, count = call.leaf_positions, len(jax.tree.leaves(call.params))
+        stored, inputs = count + len(jax.tree.leaves(call.state)), halves.model.inputs[:-1]
+        params = {leaf: inputs[at] for leaf, at in positions.items()}
+        constants = [value for op in model.ops for value in op.inputs if value.constant is not None and value.size > 1]
+        data = [*inputs[stored:], *constants]
+        stacks = _differentiated(find_stacks(model, params, data), model, halves)
+        return cls(positions, params, inputs[:stored], inputs[count:stored], data, stacks)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Step:
+    """The whole step between two passes, and what is known of its leaves so far.
+
+    Attributes:
+        graph: The model and the optimizer.
+        flow: Which of its values are made from which gradients.
+        trained: The leaves that a gradient moves.
+        scheduled: The leaves that the optimizer writes.
+        gated: The leaves whose gradients go to a buffer, as under `accumulate`.
+        late: The leaves that must wait for the end of the backward pass, with the reasons.
+        backward_passes: How often the backward pass runs.
+    """
+
+    graph: Graph
+    flow: GradientFlow
+    trained: Sequence[str]
+    scheduled: Collection[str]
+    gated: Collection[str]
+    late: Mapping[str, str]
+    backward_passes: int
+
+
+def _scheduled(graph: Graph, inputs: _Inputs, may_repeat: bool) -> _Step:
+    """Finds the leaves that wait for a global reduction. If it may, it computes that in an earlier backward pass."""
+    flow = GradientFlow.of(graph, inputs.state, inputs.stacks)
+    results = {leaf: graph.results[at] for leaf, at in inputs.positions.items()}
+    schedule = schedule_passes(graph, flow, inputs.stacks, inputs.stored, results)
     gated = {leaf for value in flow.buffers for leaf in flow.owners[value]}
-    # A frozen leaf's gradient may serve a global norm, and yet not reach the leaf.
-    reached = {
-        leaf
-        for leaf, at in positions.items()
-        if params[leaf].size < 2 or leaf in flow.owners.get(graph.results[at], ())
-    }
-    trained = [leaf for leaf in positions if leaf in schedule.leaves and (leaf in gated or leaf in reached)]
+    trained = []
+    for leaf, result in results.items():
+        # A frozen leaf's gradient may serve a global norm, and yet not reach the leaf.
+        is_reached = inputs.params[leaf].size < 2 or leaf in flow.owners.get(result, ())
+        if leaf in schedule.leaves and (leaf in gated or is_reached):
+            trained.append(leaf)
 
-    late, passes = _summed_together(graph, params), 1
+    late, passes = _summed_together(graph, inputs.params), 1
     waiting = [leaf for leaf in trained if schedule.leaves[leaf]]
     repeated = (op for op in graph.ops if op in schedule.ops or flow.pass_of(op) is not None)
-    if call.options.in_backward is not True and not measures.second_pass:
+    if not may_repeat:
         late |= dict.fromkeys(waiting, reasons.GLOBAL_REDUCTION)
     elif any(op.effects - {versions.DEBUG} for op in repeated):
         late |= dict.fromkeys(waiting, reasons.NOT_REPEATABLE)
     elif any(schedule.ops.values()):
-        graph, passes = _checked(repeat_backward(graph, flow, schedule)), 1 + max(schedule.ops.values())
-        flow = GradientFlow.of(graph, state, stacks)
+        graph = observed("repeat the backward pass", repeat_backward(graph, flow, schedule))
+        flow, passes = GradientFlow.of(graph, inputs.state, inputs.stacks), 1 + max(schedule.ops.values())
+    return _Step(graph, flow, trained, schedule.leaves, gated, late, passes)
 
-    donations, free = find_donations(graph, stored, flow), schedule.leaves.keys() - late.keys()
+
+def _stepped_early(step: _Step, inputs: _Inputs) -> _Step:
+    """Moves the updates of stacks into their loops, and each other leaf's to where its gradient is complete."""
+    donations, free = find_donations(step.graph, len(inputs.stored), step.flow), set(step.scheduled) - set(step.late)
     targets = {new: None if old is None else Region(old) for new, old in donations.items()}
-    sunk = sink_updates(graph, free & stacks.keys(), weights, data, targets)
-    whole = _whole_gradients(graph, _checked(sunk.graph), flow)
-    for leaf in (leaf for leaf in trained if leaf in stacks and late.get(leaf) != reasons.NOT_REPEATABLE):
-        is_stepped = graph.results[positions[leaf]] in sunk.values or leaf in gated
-        is_reachable = stacks[leaf].access is Access.SCANNED and not stacks[leaf].hidden_in
+    sunk = sink_updates(step.graph, free & set(inputs.stacks), set(inputs.params.values()), inputs.data, targets)
+    whole = _whole_gradients(step.graph, observed("sink the updates", sunk.graph), step.flow)
+
+    late = dict(step.late)
+    for leaf in step.trained:
+        if leaf not in inputs.stacks or late.get(leaf) == reasons.NOT_REPEATABLE:
+            continue
+        stack = inputs.stacks[leaf]
+        is_stepped = step.graph.results[inputs.positions[leaf]] in sunk.values or leaf in step.gated
+        is_reachable = stack.access is Access.SCANNED and not stack.hidden_in
         if not is_reachable or (leaf in free and (not is_stepped or leaf in sunk.obstacles or leaf in whole)):
-            late[leaf] = reasons.for_stack(leaf, stacks[leaf], sunk.obstacles.get(leaf), leaf in whole)
+            late[leaf] = reasons.for_stack(leaf, stack, sunk.obstacles.get(leaf), leaf in whole)
 
-    updates = [update for update in find_updates(sunk.graph, flow) if update.leaf in free and update.leaf not in stacks]
-    late |= {update.leaf: reasons.WITH_OTHERS for update in updates if not update.is_separate(donations)}
-    graph = _checked(
-        order_updates(sunk.graph, flow, [each for each in updates if each.leaf not in late], params, donations)
-    )
-
-    late = {leaf: late[leaf] for leaf in trained if leaf in late}
-    early = tuple(leaf for leaf in trained if leaf not in late)
-    outcome = Outcome(early, late, tuple(leaf for leaf in late if leaf in stacks), passes)
-    if early or stacks or measures != Measures():
-        return graph, outcome
-    return None, dataclasses.replace(outcome, backward_passes=1)
-
-
-def _checked(graph: Graph) -> Graph:
-    after_each_pass(graph)
-    return graph
+    separate = []
+    for update in find_updates(sunk.graph, step.flow):
+        if update.leaf not in free or update.leaf in inputs.stacks:
+            continue
+        if update.is_separate(donations):
+            separate.append(update)
+        else:
+            late[update.leaf] = reasons.WITH_OTHERS
+    separate = [update for update in separate if update.leaf not in late]
+    graph = observed("order the updates", order_updates(sunk.graph, step.flow, separate, inputs.params, donations))
+    return dataclasses.replace(step, graph=graph, late=late)
 
 
 def _given_up(halves: Halves, reason: str) -> Outcome:

@@ -24,20 +24,21 @@ from optaxext._step.arguments import (
     without_statics,
 )
 from optaxext._step.options import Measures, Options
-from optaxext._step.transforms import rematerialized, tiled_if_possible
+from optaxext._step.passes import prepare_loss
 from optaxext._tree.boxes import unbox
 from optaxext._tree.paths import Leaves
 
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """One call's arguments, which may be abstract."""
+    """One call's arguments, which may be abstract, and one of the devices that it runs on."""
 
     options: Options
     params: Any
     state: Any
     args: Sequence[Any]
     keywords: Mapping[str, Any]
+    device: Any = None
 
     @classmethod
     def of(cls, options: Options, params: Any, state: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> "Call":
@@ -56,6 +57,11 @@ class Call:
         )
 
     @property
+    def attention_device(self) -> Any:
+        """The device for which attention is fused, or None if it runs as written."""
+        return (self.device or jax.local_devices()[0]) if self.options.fuse_attention else None
+
+    @property
     def leaf_positions(self) -> dict[str, int]:
         """Where each trainable leaf is among the flat arguments, in their order."""
         places = [at for at, leaf in enumerate(jax.tree.leaves(self.params)) if is_trained(leaf)]
@@ -65,13 +71,8 @@ class Call:
     def on(self, flat: Sequence[Any]) -> "Call":
         params, state, args, keywords = jax.tree.unflatten(jax.tree.structure(self.traced), flat)
         own, static = iter(args), self.options.static_argnums
-        return Call(
-            self.options,
-            params,
-            state,
-            [arg if at in static else next(own) for at, arg in enumerate(self.args, 1)],
-            keywords,
-        )
+        args = [arg if at in static else next(own) for at, arg in enumerate(self.args, 1)]
+        return dataclasses.replace(self, params=params, state=state, args=args, keywords=keywords)
 
     def output(self, params: Any) -> Any:
         """What `loss_fn` returns for `params`."""
@@ -88,11 +89,7 @@ class Call:
             output = self.output(with_trained(self.params, jax.tree.unflatten(structure, trained)))
             return checked_loss(output, self.options.has_aux), output
 
-        function = loss
-        if measures.remat is not None:
-            function = rematerialized(loss, measures.remat)  # which is tiled afterwards, with what it recomputes
-        elif measures.tile_bytes is not None:
-            function = tiled_if_possible(loss, measures.tile_bytes)
+        function = prepare_loss(loss, measures, self.attention_device)
 
         def seeded(trained: Any) -> tuple[Any, Any]:
             value, output = function(trained)

@@ -25,6 +25,7 @@ def train_step(
     loss_argnames: str | Sequence[str] = (),
     pass_value: bool = False,
     out_shardings: Any = None,
+    fuse_attention: bool = True,
 ) -> jax.stages.Wrapped:
     """A jitted `step(params, state, *args, **extra) -> params, state, loss` that never holds all gradients at once.
 
@@ -63,6 +64,7 @@ def train_step(
         loss_argnames: The step's keyword arguments that go to `loss_fn`.
         pass_value: Whether `tx.update` gets this step's loss as `value`.
         out_shardings: The shardings of the step's three results, as `jax.jit` takes them.
+        fuse_attention: Whether the model's attention runs fused, as under `fuse_attention`.
 
     Returns:
         The step. It has `lower` and `trace`, as a jitted function does.
@@ -72,6 +74,7 @@ def train_step(
     check_flag("has_aux", has_aux)
     check_flag("donate", donate)
     check_flag("pass_value", pass_value)
+    check_flag("fuse_attention", fuse_attention)
     if not isinstance(in_backward, bool | np.bool_) and not (isinstance(in_backward, str) and in_backward == "auto"):
         raise ValueError(f'in_backward must be True, False or "auto", got {in_backward!r}. Pass "auto" if in doubt.')
     mode = in_backward if isinstance(in_backward, str) else bool(in_backward)
@@ -84,7 +87,7 @@ def train_step(
         )
     names = _listed("loss_argnames", loss_argnames, str, "the names of loss_fn's keyword arguments")
     settings = bool(has_aux), mode, bool(donate), memory_limit, numbers, names, bool(pass_value), out_shardings
-    return TrainStep(Options(loss_fn, as_transformation("tx", tx), *settings))
+    return TrainStep(Options(loss_fn, as_transformation("tx", tx), *settings, bool(fuse_attention)))
 
 
 def _listed(name: str, value: Any, kind: type, wanted: str) -> tuple[Any, ...]:

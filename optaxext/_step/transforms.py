@@ -10,7 +10,7 @@ import numpy as np
 
 from optaxext._advice.mistakes import SetupWarning
 from optaxext._program.graph import Graph
-from optaxext._rewrite.remat import Keep, remat_graph
+from optaxext._rewrite.remat import remat_graph
 from optaxext._rewrite.tiled_call import call_tiled, can_be_tiled
 from optaxext._step.nnx_objects import Run, call_on_objects, is_object
 from optaxext._step.options import as_bytes
@@ -56,7 +56,7 @@ def tile(fn: Callable[Arguments, Result], max_bytes: int | str = 2**26) -> Calla
             )
         return call_tiled(graph, size, *arrays)
 
-    return _transformed(fn, run)
+    return transformed(fn, run)
 
 
 def remat_layers(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -84,31 +84,24 @@ def remat_layers(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]
     Returns:
         A function with the arguments and results of `fn`.
     """
-    return rematerialized(fn, Keep.ALL)
+    return transformed(fn, lambda graph, count, arrays: remat_graph(graph, set(graph.inputs[:count])).run(*arrays))
 
 
-def tiled_if_possible(fn: Callable[Arguments, Result], max_bytes: int) -> Callable[Arguments, Result]:
-    """Without a warning, since a step tiles the rest after differentiation, and the compiler confirms its plan."""
-    return _transformed(fn, lambda graph, _, arrays: call_tiled(graph, max_bytes, *arrays))
+def transformed(fn: Callable[Arguments, Result], run: Run) -> Callable[Arguments, Result]:
+    """`fn`, whose results `run` computes from its graph, how many inputs are parameters, and the arrays for them.
 
-
-def rematerialized(fn: Callable[Arguments, Result], keep: Keep) -> Callable[Arguments, Result]:
-    return _transformed(
-        fn, lambda graph, count, arrays: remat_graph(graph, set(graph.inputs[:count]), keep).run(*arrays)
-    )
-
-
-def _transformed(fn: Callable[Arguments, Result], run: Run) -> Callable[Arguments, Result]:
+    If `run` returns None, `fn` is called as it is, since JAX differentiates some functions but not their traces.
+    """
     if not callable(fn):
         raise ValueError(f"fn must be a function of (params, *args), got {fn!r}. Pass the function itself.")
 
     @functools.wraps(fn)
-    def transformed(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+    def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         if any(map(is_object, jax.tree.leaves((args, kwargs), is_object))):
             return call_on_objects(_call, run, fn, args, kwargs)
         return _call(run, fn, args, kwargs)
 
-    return transformed
+    return wrapper
 
 
 def _call(run: Run, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -122,7 +115,8 @@ def _call(run: Run, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping
 
     arrays = list(filter(_is_array, leaves))
     graph = Graph.of(jax.make_jaxpr(flat)(*arrays))
-    return _filled(*outputs[0], run(graph, sum(map(_is_array, jax.tree.leaves(args[:1]))), arrays))
+    results = run(graph, sum(map(_is_array, jax.tree.leaves(args[:1]))), arrays)
+    return fn(*args, **kwargs) if results is None else _filled(*outputs[0], results)
 
 
 _ARRAY = np.zeros(())  # stands for a result that is an array

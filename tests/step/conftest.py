@@ -4,7 +4,7 @@ import pytest
 
 import optaxext as ox
 from optaxext._program.graph import verify
-from optaxext._step import pipeline
+from optaxext._step import passes
 
 
 @pytest.fixture(autouse=True)
@@ -21,4 +21,4 @@ def no_setup_warnings():
 
 @pytest.fixture(autouse=True)
 def verified_passes(monkeypatch):
-    monkeypatch.setattr(pipeline, "after_each_pass", verify)
+    monkeypatch.setattr(passes, "after_each_pass", verify)

@@ -1,0 +1,110 @@
+"""The passes on the model, as two lists: those before differentiation, and those after it.
+
+A pass takes a graph and returns one. `pipeline.py` then joins the optimizer to the result. With the environment
+variable OPTAXEXT_PRINT_GRAPHS=1, the graph is printed after each pass.
+"""
+
+import dataclasses
+import math
+import os
+import sys
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from optaxext._program.graph import Graph, Value
+from optaxext._program.printing import graph_text
+from optaxext._rewrite.inlining import fence_recomputations
+from optaxext._rewrite.loop_fusion import fuse_loops
+from optaxext._rewrite.remat import remat_graph
+from optaxext._rewrite.residuals import drop_stored_weights
+from optaxext._rewrite.tied_gradients import defer_early_terms
+from optaxext._rewrite.tiled_call import call_tiled
+from optaxext._rewrite.tiles import inline_calls, tile_graph
+from optaxext._step.options import Measures
+from optaxext._step.transforms import transformed
+
+# Sees the graph after each pass. The tests put the verifier here.
+after_each_pass: Callable[[Graph], None] = lambda graph: None  # noqa: E731
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """What the passes know besides the graph.
+
+    Attributes:
+        measures: The planner's choices.
+        weights: The inputs that are trained.
+        forward_results: After differentiation, how many of the results come before the gradients.
+        attention_device: The device for which attention is fused. With None it runs as written.
+    """
+
+    measures: Measures
+    weights: Collection[Value]
+    forward_results: int = 0
+    attention_device: Any = None
+
+    @property
+    def tile_bytes(self) -> float:
+        return self.measures.tile_bytes or math.inf
+
+
+Pass = Callable[[Graph, Context], Graph]
+
+
+def _remat(loss: Graph, context: Context) -> Graph:
+    keep = context.measures.remat
+    return loss if keep is None else remat_graph(loss, context.weights, keep)
+
+
+def _keep_only_small_residuals(loss: Graph, context: Context) -> Graph:
+    """Remat keeps no large residual either, so under it tiles wait until after differentiation."""
+    if context.measures.tile_bytes is None or context.measures.remat is not None:
+        return loss
+    return Graph.traced(lambda *arrays: call_tiled(loss, context.tile_bytes, *arrays), loss.inputs)
+
+
+BEFORE_DIFFERENTIATION: list[tuple[str, Pass]] = [
+    ("remat", _remat),
+    ("keep only small residuals", _keep_only_small_residuals),
+]
+
+AFTER_DIFFERENTIATION: list[tuple[str, Pass]] = [
+    ("inline calls", lambda model, context: inline_calls(model, context.tile_bytes)),
+    ("fence", lambda model, context: fence_recomputations(model, model.inputs[-1], range(context.forward_results))),
+    ("join loops", lambda model, _: fuse_loops(model)),
+    ("tile", lambda model, context: tile_graph(model, context.tile_bytes, defers_terms=True)),
+    ("defer tied gradients", lambda model, _: defer_early_terms(model)),
+    ("drop stored weights", lambda model, context: drop_stored_weights(model, context.weights)),
+]
+
+
+def prepare_loss(loss: Callable[[list[Any]], Any], measures: Measures, attention_device: Any) -> Callable[..., Any]:
+    """`loss`, a function of the trained leaves, after the passes that come before differentiation."""
+    if measures.remat is None and measures.tile_bytes is None and attention_device is None:
+        return loss
+
+    def run(graph: Graph, _: int, arrays: list[Any]) -> Sequence[Any] | None:
+        context = Context(measures, set(graph.inputs), attention_device=attention_device)
+        changed = _run_passes(BEFORE_DIFFERENTIATION, graph, context)
+        return None if changed is graph else changed.run(*arrays)
+
+    return transformed(loss, run)
+
+
+def prepare_model(model: Graph, outputs: int, params: Collection[Value], tile_bytes: int | None) -> Graph:
+    """The forward and backward pass after their passes. The first `outputs` results are the forward one's."""
+    return _run_passes(AFTER_DIFFERENTIATION, model, Context(Measures(tile_bytes=tile_bytes), params, outputs))
+
+
+def observed(name: str, graph: Graph) -> Graph:
+    """Returns `graph`, the result of the pass `name`, after showing it to the printer and the verifier."""
+    if os.environ.get("OPTAXEXT_PRINT_GRAPHS") == "1":
+        print(f"== after {name}\n{graph_text(graph)}", file=sys.stderr)
+    after_each_pass(graph)
+    return graph
+
+
+def _run_passes(passes: Sequence[tuple[str, Pass]], graph: Graph, context: Context) -> Graph:
+    for name, run in passes:
+        graph = observed(name, run(graph, context))
+    return graph
