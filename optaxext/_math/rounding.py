@@ -4,6 +4,7 @@ Everything stays in float32. A cast down and up again would not do: XLA may skip
 `lax.reduce_precision` serves bfloat16 only, since it flushes float16's subnormals, among which small weights live.
 """
 
+import functools
 import math
 
 import jax
@@ -12,6 +13,7 @@ import numpy as np
 from jax import lax
 
 _EXPONENT_BITS = np.uint32(0x7F800000)
+_UPPER_HALF = np.uint32(0xFFFF0000)
 
 
 def compensated_step(
@@ -33,6 +35,50 @@ def stochastic_step(weight: jax.Array, update: jax.Array, uniform: jax.Array, dt
     missed = update - (nearest - weight)
     target = nearest + jnp.where(uniform * gap < jnp.abs(missed), jnp.sign(missed) * gap, 0.0)
     return jnp.where(is_moving(weight, update), _saturate(target, dtype) - weight, update)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3, 4))
+def unbiased_step(
+    update: jax.Array, weight: jax.Array, key: jax.Array, dtype: np.dtype, repeated: tuple[int, ...] = ()
+) -> jax.Array:
+    """A cheaper `stochastic_step`, which draws its own noise. `key` must change from step to step.
+
+    A bfloat16 is the upper half of a float32, so noise is added to the lower half, which is then cut off. That loses
+    only the updates that a float32 weight would lose too. Slices along `repeated` draw what they would alone.
+    """
+    weight = weight.astype(jnp.float32)
+    bits = _noise_bits(weight, key, repeated)
+    if dtype != jnp.bfloat16:
+        return stochastic_step(weight, update, _as_uniform(bits), dtype)
+    exact = weight + update
+    target = (lax.bitcast_convert_type(exact, jnp.uint32) + (bits >> 16)) & _UPPER_HALF
+    step = lax.bitcast_convert_type(target, jnp.float32) - weight
+    # False for a NaN too, whose bits could overflow into those of a number.
+    is_in_range = jnp.abs(exact) <= float(jnp.finfo(dtype).max)
+    return jnp.where(is_in_range, step, update)
+
+
+@unbiased_step.defjvp
+def _unbiased_step_jvp(
+    dtype: np.dtype, repeated: tuple[int, ...], primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
+) -> tuple[jax.Array, jax.Array]:
+    """The derivative of the step's expectation, which is the update."""
+    update, weight, key = primals
+    return unbiased_step(update, weight, key, dtype, repeated), tangents[0]
+
+
+def _noise_bits(weight: jax.Array, key: jax.Array, repeated: tuple[int, ...]) -> jax.Array:
+    """A word for each entry. It is a bijection of `key`, so it is uniform, and independent from step to step.
+
+    It starts from the weight's own bits, so that leaves of one shape share no noise, which XLA:CPU would store.
+    """
+    word = lax.bitcast_convert_type(weight, jnp.uint32) ^ key
+    stride = 0x9E3779B9
+    for axis in reversed(range(weight.ndim)):
+        if axis not in repeated:
+            word += lax.broadcasted_iota(jnp.uint32, weight.shape, axis) * np.uint32(stride)
+            stride = stride * weight.shape[axis] % 2**32
+    return (word ^ (word >> 15)) * np.uint32(0x85EBCA6B)
 
 
 def stream_key(*words: jax.Array | np.uint32) -> jax.Array:

@@ -15,7 +15,7 @@ from optaxext._math.norms import parameter_scale
 from optaxext._math.reads import scale, spread
 from optaxext._math.statistics import Normalizer
 from optaxext._optimizers.momentum import add_to_momentum, check_momentum, momentum_dtype, momentum_slots, rounding_key
-from optaxext._optimizers.optimizer import DecayingAt, Step, lazy_grad, optimizer, stored_param
+from optaxext._optimizers.optimizer import DecayingAt, Rounding, Step, lazy_grad, optimizer, stored_param
 from optaxext._optimizers.states import optimizer_state
 from optaxext._protocol.inputs import value_at
 from optaxext._protocol.notes import note
@@ -98,6 +98,7 @@ class Recipe:
     weight_decay_mask: Any = None
     axes: AxesRules = dataclasses.field(default_factory=Axes)
     variant: Variant = dataclasses.field(default_factory=Variant)
+    rounding: Rounding = None
 
 
 def adafactor(
@@ -118,6 +119,7 @@ def adafactor(
     weight_decay_mask: Any = None,
     axes: AxesRules = Axes(),
     backend: Literal["xla", "pallas"] = "xla",
+    rounding: Rounding = "stochastic",
 ) -> optax.GradientTransformationExtraArgs:
     """Adafactor (Shazeer and Stern, 2018): adaptive steps from one second moment a row and one a column.
 
@@ -154,6 +156,8 @@ def adafactor(
         weight_decay_mask: A selector or a tree of booleans. None decays every leaf.
         axes: One `Axes`, or an ordered mapping from selector to `Axes`.
         backend: "pallas" takes all statistics from one read of the gradient, on TPU and GPU.
+        rounding: "stochastic" rounds half-precision weights without bias, so that small updates count. None leaves
+            that to a later link, such as `kahan_summation`.
 
     Returns:
         An Optax optimizer, with the rate and the minus sign included.
@@ -181,6 +185,7 @@ def adafactor(
         weight_decay=weight_decay,
         weight_decay_mask=weight_decay_mask,
         axes=axes,
+        rounding=rounding,
         variant=Variant(momentum_before_rate=bool(momentum_before_rate), backend=backend),
     )
     return from_recipe(recipe)
@@ -216,6 +221,7 @@ def from_recipe(recipe: Recipe) -> optax.GradientTransformationExtraArgs:
         weight_decay=0.0 if recipe.weight_decay is None else recipe.weight_decay,
         weight_decay_mask=recipe.weight_decay_mask,
         axes=recipe.axes,
+        rounding=recipe.rounding,
     )
 
     def init(params: optax.Params) -> Any:

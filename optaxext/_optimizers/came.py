@@ -21,7 +21,7 @@ from optaxext._optimizers.momentum import (
     momentum_slots,
     rounding_key,
 )
-from optaxext._optimizers.optimizer import Step, lazy_grad, optimizer
+from optaxext._optimizers.optimizer import Rounding, Step, lazy_grad, optimizer
 from optaxext._optimizers.states import optimizer_state
 from optaxext._protocol.descriptions import describe_further
 from optaxext._protocol.rule import Leaf, Stepped
@@ -70,6 +70,7 @@ def came(
     weight_decay: optax.ScalarOrSchedule = 0.0,
     weight_decay_mask: Any = None,
     axes: AxesRules = Axes(),
+    rounding: Rounding = "stochastic",
 ) -> optax.GradientTransformationExtraArgs:
     """CAME (Luo et al., 2023, arXiv 2307.02047): Adafactor's direction with momentum, scaled by confidence in it.
 
@@ -100,6 +101,8 @@ def came(
         weight_decay_mask: A selector or a tree of booleans. None decays every leaf.
         axes: One `Axes`, or an ordered mapping from selector to `Axes`. The paper factors every matrix, as those
             from `infer_axes` do. The default leaves out one with a side under 128.
+        rounding: "stochastic" rounds half-precision weights without bias, so that small updates count. None leaves
+            that to a later link, such as `kahan_summation`.
 
     Returns:
         An Optax optimizer, with the rate and the minus sign included.
@@ -135,6 +138,7 @@ def came(
         weight_decay=weight_decay,
         weight_decay_mask=weight_decay_mask,
         axes=axes,
+        rounding=rounding,
     )
 
 

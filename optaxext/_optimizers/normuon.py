@@ -24,7 +24,7 @@ from optaxext._optimizers.momentum import (
     momentum_slots,
     rounding_key,
 )
-from optaxext._optimizers.optimizer import Step, lazy_grad, optimizer
+from optaxext._optimizers.optimizer import Rounding, Step, lazy_grad, optimizer
 from optaxext._optimizers.states import optimizer_state
 from optaxext._protocol.rule import Leaf, Slots, Stepped, StoredArray
 from optaxext._tree.axes import Axes, AxesRules
@@ -89,6 +89,7 @@ def normuon(
     axes: AxesRules = Axes(),
     coefficients: str = "muon",
     dtype_compute: DTypeLike | None = None,
+    rounding: Rounding = "stochastic",
 ) -> optax.GradientTransformationExtraArgs:
     """NorMuon (Li et al., 2025, arXiv 2510.05491) for a whole model: Muon, with a second moment for each neuron.
 
@@ -125,6 +126,8 @@ def normuon(
             raises small singular values in fewer rounds.
         dtype_compute: The dtype of the matrix products' operands, or its name: "bfloat16" is faster on a GPU. None
             means that of the statistics, in which sums are kept either way. Complex leaves ignore it.
+        rounding: "stochastic" rounds half-precision weights without bias, so that small updates count. None leaves
+            that to a later link, such as `kahan_summation`.
 
     Returns:
         A transformation whose state is a `NorMuonState`.
@@ -159,6 +162,7 @@ def normuon(
         weight_decay_mask=weight_decay_mask,
         matrices=matrix_selector(matrices, axes),
         axes=axes,
+        rounding=rounding,
     )
 
 

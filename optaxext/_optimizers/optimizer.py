@@ -6,7 +6,7 @@ It adds what every optimizer needs and a rule could forget: the rate, weight dec
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,7 @@ from optaxext._tree.dtypes import statistics_dtype, widen
 from optaxext._tree.selectors import Selector
 
 Settings = TypeVar("Settings")
+Rounding = Literal["stochastic"] | None
 
 _TRACEABLE = (float, complex, np.floating, np.ndarray, jax.Array)
 
@@ -102,6 +103,7 @@ def optimizer(
     weight_decay_mask: Any = None,
     matrices: "Selector | None" = None,
     axes: AxesRules = Axes(),
+    rounding: Rounding = "stochastic",
 ) -> optax.GradientTransformationExtraArgs:
     """The optimizer that applies `rule` to every trainable leaf: p = p + update - lr weight_decay p.
 
@@ -133,6 +135,8 @@ def optimizer(
         matrices: A selector of the leaves for which `leaf.is_matrix` holds, if they have two axes besides their
             stack. They get rows and columns whatever their size. None selects no leaf.
         axes: One `Axes`, or an ordered mapping from selector to `Axes`.
+        rounding: "stochastic" rounds half-precision weights without bias, so that small updates count. None leaves
+            that to a later link, such as `kahan_summation`.
 
     Returns:
         A transformation whose state is a `state`.
@@ -142,6 +146,11 @@ def optimizer(
     check_state(state)
     check_rate("learning_rate", learning_rate)
     check_rate("weight_decay", weight_decay)
+    if not (rounding is None or (isinstance(rounding, str) and rounding == "stochastic")):
+        raise ValueError(
+            f'rounding must be "stochastic" or None, got {rounding!r}. For compensated sums, pass None and end the '
+            "chain with ox.kahan_summation()."
+        )
     decays = not is_off(weight_decay)
 
     def slots_of(leaf: Leaf) -> Mapping[str, Any]:
@@ -177,6 +186,7 @@ def optimizer(
         for_path=for_path,
         notes=notes,
         notes_its_decay=is_built_in(state),
+        rounds=rounding is not None,
     )
     return from_rule(leaf_rule)
 

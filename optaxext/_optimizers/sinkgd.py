@@ -10,7 +10,7 @@ from optaxext._math.matrices import balance
 from optaxext._math.reads import scale
 from optaxext._math.statistics import Normalizer
 from optaxext._optimizers.hidden_layers import OTHERS_DECAY, checked_iterations, matrix_selector, others_normalizer
-from optaxext._optimizers.optimizer import Step, lazy_grad, optimizer
+from optaxext._optimizers.optimizer import Rounding, Step, lazy_grad, optimizer
 from optaxext._optimizers.states import optimizer_state
 from optaxext._protocol.rule import Stepped
 from optaxext._tree.axes import Axes, AxesRules
@@ -38,6 +38,7 @@ def sinkgd(
     weight_decay: optax.ScalarOrSchedule = 0.0,
     weight_decay_mask: Any = None,
     axes: AxesRules = Axes(),
+    rounding: Rounding = "stochastic",
 ) -> optax.GradientTransformationExtraArgs:
     """SinkGD (Scetbon et al., 2025, arXiv 2502.06742) for a whole model. A matrix keeps no state at all.
 
@@ -62,6 +63,8 @@ def sinkgd(
         weight_decay: A number or a schedule. It is multiplied by the rate, as in `optax.adamw`.
         weight_decay_mask: A selector or a tree of booleans. None decays every leaf.
         axes: One `Axes`, or an ordered mapping from selector to `Axes`. A matrix's `cols` are its neurons.
+        rounding: "stochastic" rounds half-precision weights without bias, so that small updates count. None leaves
+            that to a later link, such as `kahan_summation`.
 
     Returns:
         An Optax optimizer, with the rate and the minus sign included.
@@ -78,6 +81,7 @@ def sinkgd(
         weight_decay_mask=weight_decay_mask,
         matrices=matrix_selector(matrices, axes),
         axes=axes,
+        rounding=rounding,
     )
 
 

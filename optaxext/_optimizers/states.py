@@ -53,7 +53,11 @@ def optimizer_state(kind: type[State]) -> type[State]:
     mirrors = tuple(field for field in fields if field not in (_COUNT, _RATE, *nested))
     metrics = getattr(kind, "metrics", None)
     described = describes(
-        mirrors=mirrors, rate=_RATE, first={"*": 0}, metrics=metrics if callable(metrics) else lambda state: {}
+        mirrors=mirrors,
+        rate=_RATE,
+        may_round=True,
+        first={"*": 0},
+        metrics=metrics if callable(metrics) else lambda state: {},
     )
     return on_set_rate(lambda state, rate: state)(described(kind))
 

@@ -117,11 +117,16 @@ def _needed(context: WrapperContext, state: Any) -> WrapperContext:
         return any(getattr(description_of(own).wrappers, fact) for own in all_states(tree))
 
     first, last = _link(state, 0), _link(state, -1)
+    takes_rescale = context.rescale and is_ours(last) and (is_read(last, "rounds") or is_read(last, "may_round"))
     return context._replace(
         clip=context.clip if context.clip and is_ours(first) and is_read(first, "gate") else (),
-        rescale=context.rescale if context.rescale and is_ours(last) and is_read(last, "rounds") else (),
+        rescale=context.rescale if takes_rescale else (),
         window=context.window if context.window and is_read(state, "reads_window") else None,
     )
+
+
+def ends_with_rounding_link(state: Any) -> bool:
+    return description_of(_link(state, -1)).wrappers.rounds
 
 
 def _link(state: Any, end: int) -> Any:

@@ -19,6 +19,7 @@ class ForWrappers:
 
     gate: Callable[[Any, Any], Any] | None = None  # from the state before and after a call: whether `inner` stepped
     rounds: bool = False  # it lands weights on their dtype's numbers, so whatever scales an update must come first
+    may_round: bool = False  # the same, unless its settings or `rounding_left_to_later` say otherwise
     reads_window: bool = False  # it needs to know what window an enclosing accumulator has closed
 
 

@@ -25,6 +25,7 @@ class Inputs(NamedTuple):
     stored: Leaves  # the whole tree, in the dtypes that it has outside any wrapper: what selectors look at
     context: WrapperContext
     readings: dict[str, jax.Array]  # under `monitor`, those of the state's description, for `update` to overwrite
+    is_rounded: dict[str, bool]  # for `update` to fill in: whether an optimizer has rounded this path's update
 
     @property
     def subjects(self) -> dict[str, jax.Array]:
@@ -55,7 +56,7 @@ def read_inputs(grads: Any, params: Any, context: WrapperContext) -> Inputs:
     }
     stored = dataclasses.replace(stored, arrays=stored.arrays | narrow)
     weights = weights and _behind(context.params, weights)
-    return Inputs(grad_leaves, param_leaves, _behind(context.grads, arrays), weights, stored, context, {})
+    return Inputs(grad_leaves, param_leaves, _behind(context.grads, arrays), weights, stored, context, {}, {})
 
 
 def _behind(views: Views, arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:

@@ -17,16 +17,17 @@ from optaxext._protocol.declarations import declare_layouts
 from optaxext._protocol.descriptions import description_of, is_ours
 from optaxext._protocol.filters import accepting_filters
 from optaxext._protocol.inputs import Inputs, check_state_shapes
-from optaxext._protocol.notes import STEP_SCOPE, note
+from optaxext._protocol.notes import RESCALE_SCOPE, STEP_SCOPE, note
+from optaxext._protocol.own_rounding import is_left_to_later, rounded, weight_key
 from optaxext._protocol.pacing import Pacer
 from optaxext._protocol.transformation import transformation
 from optaxext._tree.axes import Axes, AxesRules, Parts, check_axes, layout_of, parts_of, require_rules_match, rule_for
 from optaxext._tree.boxes import box_like, rebox, unbox
-from optaxext._tree.dtypes import statistics_dtype
+from optaxext._tree.dtypes import is_half, statistics_dtype
 from optaxext._tree.layout import Layout
 from optaxext._tree.masks import check_mask, mask_flags, require_mask_fits, spread_flags
 from optaxext._tree.parts import join, part_shapes, split
-from optaxext._tree.paths import Leaves
+from optaxext._tree.paths import Leaves, quote_paths
 from optaxext._tree.sharding import refuse_split, zeros_for
 
 Slots = dict[str, jax.Array]
@@ -103,6 +104,7 @@ class LeafRule:
         for_path: The scalars of one leaf, where they depend on its path.
         notes: What `describe` is told about a leaf, by topic.
         notes_its_decay: If not, `describe` follows the parameter through `step` to see whether it decays.
+        rounds: Whether the driver rounds the updates of half-precision leaves, with noise from the state's count.
     """
 
     name: str
@@ -118,6 +120,7 @@ class LeafRule:
     next_count: Callable[[jax.Array], jax.Array] = optax.safe_increment
     notes: Callable[[Leaf], Mapping[str, Any]] = lambda leaf: {}
     notes_its_decay: bool = True
+    rounds: bool = False
 
 
 @accepting_filters
@@ -195,7 +198,13 @@ def _update(rule: LeafRule, inputs: Inputs, state: Any, /, **_: Any) -> tuple[Sl
     count = fields.get("count")
     scalars, step, updates, pacer = rule.scalars(count), _jitted(rule.step), {}, Pacer()
     grads, factors = inputs.unscaled(inputs.grads)
-    factors += inputs.context.rescale
+    # A group's multiplier must come before any rounding: on the input of a link, and on the output of an optimizer.
+    is_optimizer = description_of(rule.state).wrappers.may_round
+    rescale = inputs.context.rescale if is_optimizer else ()
+    factors += () if is_optimizer else inputs.context.rescale
+    to_round = _paths_to_round(rule, inputs)
+    inputs.is_rounded.update(dict.fromkeys(to_round, True))
+    noise_key = weight_key(fields["count"]) if to_round else None
     for path, (parts, own_leaves) in parameters.items():
         decay, steps = None, []
         if DECAY_MASK in selected:
@@ -211,6 +220,11 @@ def _update(rule: LeafRule, inputs: Inputs, state: Any, /, **_: Any) -> tuple[Sl
             paced = Gradient(grad, (*factors, *pacer.factors(grad)) if awaited else factors)
             with jax.named_scope(STEP_SCOPE if rule.notes_its_decay else "rule"):
                 update, new = step(paced, param, old, leaf, own)
+            if noise_key is not None and path in to_round:
+                update = rounded(Gradient(update, rescale), param, noise_key, leaf.dtype, leaf.layout.stack)
+            elif rescale:
+                with jax.named_scope(RESCALE_SCOPE):
+                    update = Gradient(update, rescale).value
             steps.append(update)
             pacer.results += [new[name] for name in awaited]
             for name in old:
@@ -220,6 +234,18 @@ def _update(rule: LeafRule, inputs: Inputs, state: Any, /, **_: Any) -> tuple[Sl
     if not fields:
         return updates, state
     return updates, _assemble(rule.state, slots, None if count is None else rule.next_count(count), scalars)
+
+
+def _paths_to_round(rule: LeafRule, inputs: Inputs) -> set[str]:
+    if not rule.rounds:
+        return set()
+    paths = [path for path in inputs.grads if is_half(inputs.stored.arrays[path]) and not is_left_to_later(path)]
+    if paths and inputs.params is None:
+        raise ValueError(
+            f"{rule.name} needs the parameters to round {quote_paths(paths)}, or small updates would be lost. "
+            "Call update(grads, state, params). If only the gradients are in half precision, rounding=None does too."
+        )
+    return set(paths)
 
 
 @functools.lru_cache(maxsize=256)

@@ -11,8 +11,9 @@ from optaxext._protocol.context import WrapperContext, received
 from optaxext._protocol.descriptions import bare, describes, description_of, is_ours, is_packed, map_own, stored_name
 from optaxext._protocol.inputs import Inputs, read_inputs
 from optaxext._protocol.notes import STATE_SCOPE
+from optaxext._protocol.own_rounding import is_equinox_model, weakly_typed
 from optaxext._tree.boxes import rebox, unbox
-from optaxext._tree.dtypes import cast_like
+from optaxext._tree.dtypes import cast_like, is_half
 from optaxext._tree.paths import Leaves
 
 
@@ -67,9 +68,28 @@ def transformation(
             inputs = read_inputs(updates, params, context)
             steps, new = step(inputs, state, extra)
         steps = {path: own for path, own in steps.items() if path in inputs.grads}
-        return inputs.grad_leaves.updates(steps, inputs.param_leaves), new
+        return _update_tree(inputs, steps, is_equinox_model(updates)), new
 
     return optax.GradientTransformationExtraArgs(init_fn, update_fn)
+
+
+def _update_tree(inputs: Inputs, steps: Mapping[str, jax.Array], is_equinox: bool) -> Any:
+    """The updates in the gradients' container. Those of half-precision leaves may be weakly typed.
+
+    Adding a weak update rounds it first. That can miss the very number that a rounding link or a preset's source lands
+    on, so their updates are weak only for Equinox, where the weights would otherwise turn float32.
+    """
+    tree = inputs.grad_leaves.updates(steps, inputs.param_leaves)
+    half = [path for path, leaf in inputs.stored.arrays.items() if is_half(leaf)]
+    weak = [path for path in half if is_equinox or path not in steps or inputs.is_rounded.get(path)]
+    if not weak:
+        return tree
+    leaves = Leaves.of(tree)
+    nodes = dict(leaves.nodes)
+    for path in weak:
+        if path in leaves.arrays:
+            nodes[path] = rebox(nodes[path], weakly_typed(leaves.arrays[path]))
+    return jax.tree.unflatten(leaves.treedef, nodes.values())
 
 
 def _as_stored(leaves: Leaves, context: WrapperContext) -> Leaves:

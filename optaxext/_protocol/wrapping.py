@@ -12,12 +12,21 @@ import jax.numpy as jnp
 import optax
 
 from optaxext._math.reads import Gradient
-from optaxext._protocol.context import NO_CONTEXT, NO_VIEWS, Factors, Views, WrapperContext, provided
+from optaxext._protocol.context import (
+    NO_CONTEXT,
+    NO_VIEWS,
+    Factors,
+    Views,
+    WrapperContext,
+    ends_with_rounding_link,
+    provided,
+)
 from optaxext._protocol.data_clock import WindowInfo
 from optaxext._protocol.declarations import undeclared
 from optaxext._protocol.descriptions import is_ours, repack, unpack
 from optaxext._protocol.inputs import Inputs
 from optaxext._protocol.notes import RESCALE_SCOPE, muted
+from optaxext._protocol.own_rounding import rounding_left_to_later
 from optaxext._tree.checks import is_traced
 from optaxext._tree.dtypes import cast_like, is_half, is_trainable, update_dtype, widen
 from optaxext._tree.paths import Leaves
@@ -85,14 +94,23 @@ def update_inner(
     known = [own if all(map(is_traced, own.views.values())) else NO_VIEWS for own in views]
     context = WrapperContext(half, known[0], known[1], clip, rescale if half else (), window or inputs.context.window)
     grad_tree, param_tree = (inputs.stored.only(own.views) for own in views)
-    with provided(context if half or factors or context.window else NO_CONTEXT, state) as call:
+    rounded_by_link = [path for path, _ in half] if ends_with_rounding_link(state) else []
+    has_context = half or factors or context.window
+    with provided(context if has_context else NO_CONTEXT, state) as call, rounding_left_to_later(rounded_by_link):
         updates, new = inner.update(grad_tree, state, None if inputs.params is None else param_tree, **extra)
     kept = () if call.is_rescaled else rescale
     arrays = Leaves.of(updates).arrays
+    record_rounded(inputs, arrays)
     steps = {path: jnp.asarray(arrays[path], update_dtype(params[path])) for path in grads}
     with jax.named_scope(RESCALE_SCOPE):
         steps = {path: Gradient(step, kept).value for path, step in steps.items()} if kept else steps
     return steps, cast_like(state, new)
+
+
+def record_rounded(inputs: Inputs, updates: Mapping[str, jax.Array]) -> None:
+    """Remembers which of an inner transformation's updates are weakly typed, so that the wrapper's will be."""
+    for path, update in updates.items():
+        inputs.is_rounded[path] = jax.typeof(update).weak_type
 
 
 def dense_gradients(inputs: Inputs) -> Arrays:
@@ -102,7 +120,10 @@ def dense_gradients(inputs: Inputs) -> Arrays:
 
 
 def zero_updates(inputs: Inputs, paths: Iterable[str]) -> Arrays:
-    return {path: zero_update(inputs.subjects[path], update_dtype(inputs.subjects[path])) for path in paths}
+    zeros = {path: zero_update(inputs.subjects[path], update_dtype(inputs.subjects[path])) for path in paths}
+    for path in zeros:
+        inputs.is_rounded.setdefault(path, True)
+    return zeros
 
 
 def _views(leaves: Mapping[str, Any]) -> Arrays:

@@ -17,7 +17,7 @@ from optaxext._protocol.inputs import Inputs
 from optaxext._protocol.notes import note
 from optaxext._protocol.pacing import unpaced
 from optaxext._protocol.transformation import transformation
-from optaxext._protocol.wrapping import as_transformation, dense_gradients, update_inner
+from optaxext._protocol.wrapping import as_transformation, dense_gradients, record_rounded, update_inner
 from optaxext._tree.boxes import is_box, rebox, unbox
 from optaxext._tree.checks import static_count
 from optaxext._tree.dtypes import cast_like
@@ -98,7 +98,7 @@ def fuse(
 
         # `inner` gets what it would without `fuse`: float32 views only where a wrapper further out has made them.
         is_wrapped = inputs.context.half_dtypes or factors or inputs.context.clip or inputs.context.window
-        call = as_a_wrapper if is_wrapped else _plain_call(wrapped, tree, extra)
+        call = as_a_wrapper if is_wrapped else _recording(_plain_call(wrapped, tree, extra), inputs)
         step = _flat_step(call, _state_builder(wrapped, inputs.stored, treedef, nodes))
         steps, new = _run_fused(step, (dict(grads), inputs.params, stored), inputs, limits)
         return take_all(steps), cast_like(state, write_leaves(state, new))
@@ -112,6 +112,15 @@ def _plain_call(inner: Any, tree: Leaves, extra: Any) -> FlatStep:
         return Leaves.of(updates).arrays, cast_like(old, new)
 
     return call
+
+
+def _recording(call: FlatStep, inputs: Inputs) -> FlatStep:
+    def recorded(grads: Any, old: Any, params: Any) -> tuple[dict[str, Any], Any]:
+        updates, new = call(grads, old, params)
+        record_rounded(inputs, updates)
+        return updates, new
+
+    return recorded
 
 
 def _flat_step(call: FlatStep, build_state: Callable[[Mapping[str, Any]], Any]) -> FlatStep:
