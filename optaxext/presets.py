@@ -38,7 +38,7 @@ from optaxext._optimizers.preset_options import (
     pytorch_decay,
 )
 from optaxext._protocol.inputs import value_at
-from optaxext._tree.axes import Axes, AxesRules
+from optaxext._tree.axes import DEFAULT_AXES, Axes, AxesRules
 from optaxext._tree.checks import (
     check_count,
     check_flag,
@@ -134,7 +134,7 @@ def transformers(
     warmup_init: bool = False,
     *,
     weight_decay_mask: Any = None,
-    axes: AxesRules = Axes(),
+    axes: AxesRules = DEFAULT_AXES,
 ) -> GradientTransformationExtraArgs:
     """Hugging Face's and fairseq's `Adafactor`: p = p - EMA(r u) - r weight_decay p.
 
@@ -198,7 +198,7 @@ def torch(
     foreach: bool | None = None,
     maximize: bool = False,
     weight_decay_mask: Any = None,
-    axes: AxesRules = Axes(),
+    axes: AxesRules = DEFAULT_AXES,
 ) -> GradientTransformationExtraArgs:
     """`torch.optim.Adafactor`: p = p - min(lr, t^-1/2) max(eps[1], rms(p)) u - lr weight_decay p.
 
@@ -339,7 +339,7 @@ def bit_transformer(
     warmup_ratio: Scalar = 0.1,
     *,
     weight_decay_mask: Any = None,
-    axes: AxesRules = Axes(),
+    axes: AxesRules = DEFAULT_AXES,
 ) -> GradientTransformationExtraArgs:
     """BitTransformerLM's `Adafactor`, with its spelling: p = p - r (EMA(u) + weight_decay p).
 

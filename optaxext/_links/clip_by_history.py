@@ -10,7 +10,7 @@ from optaxext._math.norms import limit_norm, rms
 from optaxext._math.reads import Gradient, spread
 from optaxext._protocol.descriptions import describes
 from optaxext._protocol.rule import Leaf, LeafRule, Slots, Stepped, StoredArray, from_rule
-from optaxext._tree.axes import Axes, AxesRules
+from optaxext._tree.axes import DEFAULT_AXES, AxesRules
 from optaxext._tree.checks import check_count, check_range
 from optaxext._tree.dtypes import Scalar, as_float
 
@@ -30,7 +30,7 @@ class _Scalars(NamedTuple):
 
 
 def clip_by_history(
-    threshold: Scalar = 1.05, *, decay: Scalar = 0.98, warmup_steps: int = 100, axes: AxesRules = Axes()
+    threshold: Scalar = 1.05, *, decay: Scalar = 0.98, warmup_steps: int = 100, axes: AxesRules = DEFAULT_AXES
 ) -> optax.GradientTransformationExtraArgs:
     """Limits each layer's gradient norm to `threshold` times its running mean, after AdaGC (arXiv 2502.11034).
 

@@ -7,12 +7,12 @@ import optax
 from optaxext._math.norms import limit_norm, rms
 from optaxext._math.reads import Gradient, spread
 from optaxext._protocol.rule import Leaf, LeafRule, Slots, Stepped, from_rule
-from optaxext._tree.axes import Axes, AxesRules
+from optaxext._tree.axes import DEFAULT_AXES, AxesRules
 from optaxext._tree.checks import check_positive
 from optaxext._tree.dtypes import Scalar, as_float
 
 
-def clip_by_rms(threshold: Scalar = 1.0, *, axes: AxesRules = Axes()) -> optax.GradientTransformationExtraArgs:
+def clip_by_rms(threshold: Scalar = 1.0, *, axes: AxesRules = DEFAULT_AXES) -> optax.GradientTransformationExtraArgs:
     """Shrinks each layer whose root mean square exceeds `threshold`: u / max(1, rms(u) / threshold).
 
     A layer is a leaf, or one slice along the `stack` axes of `axes`.

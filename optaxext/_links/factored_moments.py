@@ -16,7 +16,7 @@ from optaxext._math.safe import above_zero
 from optaxext._math.statistics import Normalizer
 from optaxext._protocol.descriptions import describes
 from optaxext._protocol.rule import Leaf, LeafRule, Slots, Stepped, StoredArray, from_rule
-from optaxext._tree.axes import Axes, AxesRules
+from optaxext._tree.axes import DEFAULT_AXES, AxesRules
 from optaxext._tree.checks import check_count, check_range, is_traced
 from optaxext._tree.dtypes import Scalar, as_float, statistics_dtype
 
@@ -107,7 +107,7 @@ def scale_by_factored_moments(
     max_decay: Scalar = 1.0,
     b2: Scalar | None = None,
     eps: Scalar = 1e-30,
-    axes: AxesRules = Axes(),
+    axes: AxesRules = DEFAULT_AXES,
 ) -> optax.GradientTransformationExtraArgs:
     """Divides each gradient by the root of its factored second moment: g / sqrt(R C / mean(R)).
 

@@ -6,13 +6,13 @@ import optax
 from optaxext._math.norms import parameter_scale
 from optaxext._math.reads import Gradient, scale, spread
 from optaxext._protocol.rule import Leaf, LeafRule, Slots, Stepped, from_rule
-from optaxext._tree.axes import Axes, AxesRules
+from optaxext._tree.axes import DEFAULT_AXES, AxesRules
 from optaxext._tree.checks import check_range
 from optaxext._tree.dtypes import Scalar, as_float
 
 
 def scale_by_parameter_rms(
-    min_scale: Scalar = 1e-3, *, axes: AxesRules = Axes()
+    min_scale: Scalar = 1e-3, *, axes: AxesRules = DEFAULT_AXES
 ) -> optax.GradientTransformationExtraArgs:
     """Makes each layer's update relative to its size: u max(min_scale, rms(p)).
 

@@ -20,7 +20,7 @@ from optaxext._optimizers.states import optimizer_state
 from optaxext._protocol.inputs import value_at
 from optaxext._protocol.notes import note
 from optaxext._protocol.rule import Leaf
-from optaxext._tree.axes import Axes, AxesRules
+from optaxext._tree.axes import DEFAULT_AXES, Axes, AxesRules
 from optaxext._tree.checks import (
     check_choice,
     check_flag,
@@ -117,7 +117,7 @@ def adafactor(
     dtype_momentum: DTypeLike | None = None,
     weight_decay: optax.ScalarOrSchedule = 0.0,
     weight_decay_mask: Any = None,
-    axes: AxesRules = Axes(),
+    axes: AxesRules = DEFAULT_AXES,
     backend: Literal["xla", "pallas"] = "xla",
     rounding: Rounding = "stochastic",
 ) -> optax.GradientTransformationExtraArgs:

@@ -25,7 +25,7 @@ from optaxext._optimizers.optimizer import Rounding, Step, lazy_grad, optimizer
 from optaxext._optimizers.states import optimizer_state
 from optaxext._protocol.descriptions import describe_further
 from optaxext._protocol.rule import Leaf, Stepped
-from optaxext._tree.axes import Axes, AxesRules
+from optaxext._tree.axes import DEFAULT_AXES, AxesRules
 from optaxext._tree.checks import check_positive, check_range
 from optaxext._tree.dtypes import Scalar, as_float
 
@@ -69,7 +69,7 @@ def came(
     dtype_momentum: DTypeLike | None = None,
     weight_decay: optax.ScalarOrSchedule = 0.0,
     weight_decay_mask: Any = None,
-    axes: AxesRules = Axes(),
+    axes: AxesRules = DEFAULT_AXES,
     rounding: Rounding = "stochastic",
 ) -> optax.GradientTransformationExtraArgs:
     """CAME (Luo et al., 2023, arXiv 2307.02047): Adafactor's direction with momentum, scaled by confidence in it.

@@ -27,7 +27,7 @@ from optaxext._optimizers.momentum import (
 from optaxext._optimizers.optimizer import Rounding, Step, lazy_grad, optimizer
 from optaxext._optimizers.states import optimizer_state
 from optaxext._protocol.rule import Leaf, Slots, Stepped, StoredArray
-from optaxext._tree.axes import Axes, AxesRules
+from optaxext._tree.axes import DEFAULT_AXES, AxesRules
 from optaxext._tree.checks import check_choice, check_flag, float_dtype
 from optaxext._tree.dtypes import Scalar, as_float
 from optaxext._tree.layout import Layout
@@ -86,7 +86,7 @@ def normuon(
     dtype_momentum: DTypeLike | None = None,
     weight_decay: optax.ScalarOrSchedule = 0.0,
     weight_decay_mask: Any = None,
-    axes: AxesRules = Axes(),
+    axes: AxesRules = DEFAULT_AXES,
     coefficients: str = "muon",
     dtype_compute: DTypeLike | None = None,
     rounding: Rounding = "stochastic",

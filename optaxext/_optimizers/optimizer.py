@@ -18,7 +18,7 @@ from optaxext._optimizers.slots import Slot, read_slots, stored_arrays, written_
 from optaxext._optimizers.states import check_state, is_built_in
 from optaxext._protocol.inputs import value_at
 from optaxext._protocol.rule import DECAY_MASK, MATRICES, Leaf, LeafRule, Slots, Stepped, from_rule, is_decayed
-from optaxext._tree.axes import Axes, AxesRules
+from optaxext._tree.axes import DEFAULT_AXES, AxesRules
 from optaxext._tree.checks import check_rate, is_traced
 from optaxext._tree.dtypes import statistics_dtype, widen
 from optaxext._tree.selectors import Selector
@@ -102,7 +102,7 @@ def optimizer(
     weight_decay: optax.ScalarOrSchedule = 0.0,
     weight_decay_mask: Any = None,
     matrices: "Selector | None" = None,
-    axes: AxesRules = Axes(),
+    axes: AxesRules = DEFAULT_AXES,
     rounding: Rounding = "stochastic",
 ) -> optax.GradientTransformationExtraArgs:
     """The optimizer that applies `rule` to every trainable leaf: p = p + update - lr weight_decay p.

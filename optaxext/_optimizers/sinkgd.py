@@ -13,7 +13,7 @@ from optaxext._optimizers.hidden_layers import OTHERS_DECAY, checked_iterations,
 from optaxext._optimizers.optimizer import Rounding, Step, lazy_grad, optimizer
 from optaxext._optimizers.states import optimizer_state
 from optaxext._protocol.rule import Stepped
-from optaxext._tree.axes import Axes, AxesRules
+from optaxext._tree.axes import DEFAULT_AXES, AxesRules
 from optaxext._tree.selectors import Selector
 
 
@@ -37,7 +37,7 @@ def sinkgd(
     matrices: "Selector | None" = None,
     weight_decay: optax.ScalarOrSchedule = 0.0,
     weight_decay_mask: Any = None,
-    axes: AxesRules = Axes(),
+    axes: AxesRules = DEFAULT_AXES,
     rounding: Rounding = "stochastic",
 ) -> optax.GradientTransformationExtraArgs:
     """SinkGD (Scetbon et al., 2025, arXiv 2502.06742) for a whole model. A matrix keeps no state at all.

@@ -21,7 +21,16 @@ from optaxext._protocol.notes import RESCALE_SCOPE, STEP_SCOPE, note
 from optaxext._protocol.own_rounding import is_left_to_later, rounded, weight_key
 from optaxext._protocol.pacing import Pacer
 from optaxext._protocol.transformation import transformation
-from optaxext._tree.axes import Axes, AxesRules, Parts, check_axes, layout_of, parts_of, require_rules_match, rule_for
+from optaxext._tree.axes import (
+    DEFAULT_AXES,
+    AxesRules,
+    Parts,
+    check_axes,
+    layout_of,
+    parts_of,
+    require_rules_match,
+    rule_for,
+)
 from optaxext._tree.boxes import box_like, rebox, unbox
 from optaxext._tree.dtypes import is_half, statistics_dtype
 from optaxext._tree.layout import Layout
@@ -112,7 +121,7 @@ class LeafRule:
     scalars: Callable[[Any], Any]
     state: Any = optax.EmptyState
     slots: Callable[[Leaf], Mapping[str, StoredArray]] = lambda leaf: {}
-    axes: AxesRules = dataclasses.field(default_factory=Axes)
+    axes: AxesRules = DEFAULT_AXES
     masks: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     needs_params: bool = False
     needs_whole: Callable[[Leaf], bool] = lambda leaf: True

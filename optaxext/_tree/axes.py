@@ -167,7 +167,7 @@ def role_of(axes: AxesRules, path: str, leaf: Any) -> str | None:
 def given_fields(rule: Axes) -> dict[str, Any]:
     """Those that differ from their defaults."""
     fields = {field.name: getattr(rule, field.name) for field in dataclasses.fields(rule)}
-    return {name: value for name, value in fields.items() if is_traced(value) or value != getattr(_DEFAULT, name)}
+    return {name: value for name, value in fields.items() if is_traced(value) or value != getattr(DEFAULT_AXES, name)}
 
 
 def as_code(rule: Axes) -> str:
@@ -202,7 +202,7 @@ def require_rules_match(axes: AxesRules, leaves: Mapping[str, Any]) -> None:
     for selector in (selector for selector in _rules(axes) if selector not in inferred):
         require_match("A rule in axes", selector, leaves)
     arrays = (path for path, leaf in leaves.items() if inferred and is_trainable(leaf) and leaf.shape)
-    if unknown := [path for path in arrays if rule_for(axes, path, leaves[path]) is _DEFAULT]:
+    if unknown := [path for path in arrays if rule_for(axes, path, leaves[path]) is DEFAULT_AXES]:
         raise ValueError(
             f"axes was inferred from other parameters: it lacks {quote_paths(unknown)}, and has paths such as "
             f'"{next(iter(inferred))}". Pass infer_axes the same tree as the optimizer.'
@@ -279,7 +279,7 @@ def rule_for(axes: AxesRules, path: str, leaf: Any) -> Axes:
         return axes
     if isinstance(axes, InferredAxes) and path in axes:
         return axes[path]
-    return next((rule for selector, rule in axes.items() if matches(selector, path, leaf)), _DEFAULT)
+    return next((rule for selector, rule in axes.items() if matches(selector, path, leaf)), DEFAULT_AXES)
 
 
 def _resolve(rule: Axes, role: str, path: str, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -307,10 +307,11 @@ def _as_sizes(parts: Any) -> tuple[int, ...]:
     return tuple(map(int, sizes))
 
 
-_DEFAULT = Axes()
+# The default of every `axes`. An equal `Axes()` that the user passes is another object, and so counts as their word.
+DEFAULT_AXES = Axes()
 
 
-def matrices(axes: AxesRules = Axes()) -> Selector:
+def matrices(axes: AxesRules = DEFAULT_AXES) -> Selector:
     """A selector of the leaves that have two or more axes besides their stack: the usual mask for weight decay.
 
     Pass it the optimizer's `axes`, and a scanned norm's scale of shape (layers, width) counts as the vector that it is.
