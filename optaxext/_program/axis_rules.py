@@ -16,7 +16,7 @@ from optaxext._program import indexing_rules
 from optaxext._program.blocks import Block
 from optaxext._program.graph import Op
 from optaxext._program.indexing_rules import AxisMapping
-from optaxext._program.marks import MARK
+from optaxext._program.marks import DECIDED, MARK
 
 Mappings = Callable[[Op], Iterator[AxisMapping]]
 Run = Callable[[Op, AxisMapping, Block, Sequence[Any]], Sequence[Any]]
@@ -29,7 +29,7 @@ _ELEMENTWISE = """
     reduce_precision rem reshard round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical
     sign sin sinh split_product sqrt square stop_gradient sub tan tanh xla_metadata_value xor
 """
-ELEMENTWISE = frozenset([*_ELEMENTWISE.split(), MARK])
+ELEMENTWISE = frozenset([*_ELEMENTWISE.split(), MARK, DECIDED])
 # These give the numbers of their operand, in another type or order.
 COPIES = frozenset({"convert_element_type", "copy", "name", "reshape", "sharding_constraint", "squeeze", "transpose"})
 

@@ -90,11 +90,15 @@ class Op:
         names = source_info_util.current_name_stack() + self.equation.source_info.name_stack
         return source_info_util.user_context(self.equation.source_info.traceback, name_stack=names)
 
+    def context(self) -> contextlib.AbstractContextManager[Any]:
+        """Restores the settings under which this op was traced, such as its mesh and the generator's flag."""
+        return contextlib.nullcontext() if self.equation is None else self.equation.ctx.manager
+
     def run(self, arguments: Sequence[Any], **changed: Any) -> Sequence[Any]:
         if self.function is not None:
             return self.function(*arguments)
         primitive = self.equation.primitive
-        with self.source(), self.equation.ctx.manager:
+        with self.source(), self.context():
             results = primitive.bind(*arguments, **primitive.get_bind_params({**self.params, **changed}))
         return results if primitive.multiple_results else [results]
 

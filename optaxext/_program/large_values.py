@@ -1,11 +1,12 @@
 """Which of a program's large values need never exist whole, since a block of them is cheap to compute again."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from optaxext._program import calls
 from optaxext._program.axis_rules import RULES
 from optaxext._program.costs import device_bytes
+from optaxext._program.decisions import runs_once
 from optaxext._program.graph import Graph, Op, Value
 
 # A value is stored rather than computed again through more products in a row, or from more stored arrays, than this.
@@ -47,11 +48,11 @@ def find_recomputable(
 
     found: dict[Value, Recomputable] = {}
     for op in graph.ops:
-        if (
-            not op.outputs
-            or not all(device_bytes(v) > max_bytes and v not in stored for v in op.outputs)
-            or not is_tileable(op)
-        ):
+        if not op.outputs or not stored.isdisjoint(op.outputs):
+            continue
+        is_mask = _is_mask_of(op, found)
+        is_large = is_mask or all(device_bytes(value) > max_bytes for value in op.outputs)
+        if not is_large or not is_tileable(op) or runs_once(op):
             continue
         own, size = [found[value] for value in op.inputs if value in found], op.outputs[0].size
         is_product, widest = calls.has_product(op), max((value.size for value in op.inputs), default=0)
@@ -67,8 +68,15 @@ def find_recomputable(
         if len(sources) > _MOST_SOURCES and any(value.size >= size for value in sources):
             continue
         is_view = not is_product and op.name != "gather" and size <= widest and all(each.is_view for each in own)
-        if device_bytes(op.outputs[0]) > threshold or (
-            is_view and all(v in found or v not in graph.producers for v in op.inputs)
-        ):
+        is_view_of_inputs = is_view and all(v in found or v not in graph.producers for v in op.inputs)
+        if is_mask or is_view_of_inputs or device_bytes(op.outputs[0]) > threshold:
             found |= dict.fromkeys(op.outputs, Recomputable(products, sources, is_view))
     return found
+
+
+def _is_mask_of(op: Op, found: Mapping[Value, Recomputable]) -> bool:
+    """Whether `op` makes a mask of a recomputed product. A stored mask might not fit the numbers that it guards."""
+    mask = op.outputs[0]
+    if len(op.outputs) > 1 or getattr(mask.aval, "dtype", None) != bool:
+        return False
+    return any(value in found and found[value].products and value.size == mask.size for value in op.inputs)

@@ -1,4 +1,4 @@
-"""An identity that labels a value in a traced program. It compiles to nothing, and no user's code can look like it."""
+"""Identities that label a value in a traced program. They compile to nothing, and no user's code can look like them."""
 
 import dataclasses
 import enum
@@ -9,7 +9,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-MARK = "optaxext_mark"
+MARK, DECIDED = "optaxext_mark", "optaxext_decided"
 
 
 class Label(enum.Enum):
@@ -36,3 +36,16 @@ _mark_p.def_abstract_eval(lambda value, *others, label: value)
 mlir.register_lowering(_mark_p, lambda ctx, value, *others, label: [value])
 ad.primitive_jvps[_mark_p] = lambda primals, tangents, label: (primals[0], tangents[0])
 batching.primitive_batchers[_mark_p] = lambda values, axes, label: (values[0], axes[0])
+
+
+def decided(value: Any) -> Any:
+    """Returns `value`, which no pass may compute a second time. Derivatives and `vmap` keep this label."""
+    return _decided_p.bind(value)
+
+
+_decided_p = Primitive(DECIDED)
+_decided_p.def_impl(lambda value: value)
+_decided_p.def_abstract_eval(lambda value: value)
+mlir.register_lowering(_decided_p, lambda ctx, value: [value])
+ad.primitive_jvps[_decided_p] = lambda primals, tangents: (decided(primals[0]), tangents[0])
+batching.primitive_batchers[_decided_p] = lambda values, axes: (decided(values[0]), axes[0])

@@ -15,6 +15,7 @@ from optaxext._program.graph import Graph, Op, Value, fence
 from optaxext._program.marks import Label
 from optaxext._program.slicing import slicing_into
 from optaxext._program.stacks import Stack
+from optaxext._rewrite.sealing import seal_decisions
 
 _COSTLY = calls.PRODUCTS | {
     "adafactor_statistics",
@@ -93,7 +94,8 @@ def inline_optimizer(graph: Graph, stacks: Mapping[str, Stack], state: Sequence[
             flow.visit(op)
         return inside
 
-    graph = graph.expanded(visit)
+    # A second backward pass would otherwise compare its own gradient with the largest entry of the first pass's.
+    graph = seal_decisions(graph.expanded(visit), flow.owners.__contains__, only_selections=True)
     return graph.rebuilt(graph.ops)
 
 

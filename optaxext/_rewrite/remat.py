@@ -17,8 +17,10 @@ from optaxext._program.graph import Function, Graph, Op, Value
 from optaxext._program.layers import find_layer_ends
 from optaxext._program.stacks import find_activations
 from optaxext._program.versions import TILED_CALL
+from optaxext._rewrite.kept_decisions import DECISION, keep_decisions
 
 _OFFLOADED = "optaxext layer input"
+_KEEP_DECISIONS = jax.checkpoint_policies.save_only_these_names(DECISION)
 
 
 class Keep(enum.Enum):
@@ -29,8 +31,13 @@ class Keep(enum.Enum):
     ON_HOST = enum.auto()
 
 
-def remat_graph(graph: Graph, params: Collection[Value], keep: Keep = Keep.ALL, known: Collection[Value] = ()) -> Graph:
-    """`known` are the inputs that are activations. The head, after the last layer, is left as it is."""
+def remat_graph(graph: Graph, params: Collection[Value], keep: Keep = Keep.ALL) -> Graph:
+    """Checkpoints the layers, which store their decisions too. The head, after the last layer, is not recomputed."""
+    return _with_checkpoints(keep_decisions(graph), params, keep, ())
+
+
+def _with_checkpoints(graph: Graph, params: Collection[Value], keep: Keep, known: Collection[Value]) -> Graph:
+    """`known` are the inputs that are activations."""
     graph = _without_calls(graph, params)
     constants = [value for op in graph.ops for value in op.inputs if value.constant is not None and value.size > 1]
     activations = find_activations(
@@ -106,12 +113,12 @@ class _Checkpointing:
             weights = {inner for inner, outer in pairs if outer in self.weights}
             known = {inner for inner, outer in pairs if outer in self.activations}
             if op.name != "scan":
-                return remat_graph(program, weights, self.keep, known).run
+                return _with_checkpoints(program, weights, self.keep, known).run
             constants, carries = calls.scan_parts(op)
             carried, body = set(program.inputs[constants : constants + carries]), _without_calls(program, weights)
             stacks = body.descendants(weights) - find_activations(body, [*known, *carried], [*known, *carried])
             if any(each.name == "scan" and not stacks.isdisjoint(calls.scanned_inputs(each)) for each in body.ops):
-                return remat_graph(program, weights - carried, self.keep, known | carried).run
+                return _with_checkpoints(program, weights - carried, self.keep, known | carried).run
             return Graph(body.inputs, self._checkpointed(body, body.ops, carried), body.results).run
 
         if op.name == TILED_CALL:
@@ -143,7 +150,7 @@ class _Checkpointing:
                 *(checkpoint_name(x, _OFFLOADED) if v in offloaded and v.size > 1 else x for v, x in pairs)
             )
 
-        policy = _offloading_policy() if offloaded else None
+        policy = _offloading_policy() if offloaded else _KEEP_DECISIONS
         return Op("checkpoint", inside.inputs, inside.results, jax.checkpoint(layer, policy=policy))
 
     def _read_outside(self, graph: Graph, ops: Sequence[Op]) -> list[Value]:
@@ -169,7 +176,7 @@ def _pure_runs(ops: Sequence[Op]) -> Iterator[tuple[list[Op], list[Op]]]:
 
 def _offloading_policy() -> Any:
     return jax.checkpoint_policies.save_and_offload_only_these_names(
-        names_which_can_be_saved=[],
+        names_which_can_be_saved=[DECISION],
         names_which_can_be_offloaded=[_OFFLOADED],
         offload_src="device",
         offload_dst="pinned_host",
@@ -190,7 +197,7 @@ def _nested_scan(op: Op, body: Function, groups: int, *arguments: Any) -> list[A
     (constants, carries), settings = calls.scan_parts(op), calls.scan_settings(op)
     length, fixed = settings["length"], constants + carries
 
-    @jax.checkpoint
+    @functools.partial(jax.checkpoint, policy=_KEEP_DECISIONS)
     def group(*flat: Any) -> list[Any]:
         return calls.run_scan(body, flat, constants, carries, **settings | {"length": length // groups})
 

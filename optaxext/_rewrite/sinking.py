@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from optaxext._program import calls
+from optaxext._program.decisions import find_mixing, find_unsteady, is_decision, runs_once
 from optaxext._program.gradients import PASS_START
 from optaxext._program.graph import Graph, Op, Value, fence
 from optaxext._program.slicing import Slicing, block_source, slicing_into
@@ -57,6 +58,7 @@ class _Sinking:
     ) -> None:
         self._graph, self._leaves, self._params, self._targets = graph, leaves, params, targets
         self._activations, self._results = find_activations(graph, data), set(graph.results)
+        self._unsteady = find_unsteady(graph)
         self._obstacles: dict[str, Obstacle] = {}
         self._moved: set[Op] = set()
         self._scans: dict[Op, None] = {}  # the model's
@@ -177,11 +179,13 @@ class _Sinking:
     def _block_source(self, value: Value, axis: int, count: int) -> tuple[Op, Slicing] | None:
         """Weights are cheap to make again. Activations are not: the model would run a second time."""
         op = self._graph.producers.get(value)
-        return (
-            None
-            if op is None or op in self._moved or value in self._activations
-            else block_source(op, value, axis, count)
-        )
+        if op is None or op in self._moved or value in self._activations or self._decides(op):
+            return None
+        return block_source(op, value, axis, count)
+
+    def _decides(self, op: Op) -> bool:
+        """Whether `op` might come out otherwise in the forward loop than in the backward one."""
+        return runs_once(op) or is_decision(self._graph, op, self._unsteady) or find_mixing(self._graph, op).selects
 
     def _is_derived(self, value: Value, axis: int, count: int, seen: set[tuple[Value, int]]) -> bool:
         """Whether the blocks of `value` are made from the same blocks of a parameter."""

@@ -98,7 +98,8 @@ class TileLoop:
         held = wider + sum(map(device_bytes, blocks)) + estimate_peak(tiles[self.size]).nbytes
         run = functools.partial(self._run, inputs, tiles)
         work = sum(map(product_work, tiles[self.size].ops)) * self.units / self.size
-        return Op(calls.TILES, inputs, tuple(self.exits), run, {"held_bytes": held, "product_work": work})
+        params = {"held_bytes": held, "product_work": work, "ops": tuple(op for op, _ in self.steps)}
+        return Op(calls.TILES, inputs, tuple(self.exits), run, params)
 
     @property
     def _length(self) -> int:

@@ -14,8 +14,11 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from optaxext._program import calls, versions
+from optaxext._program.costs import device_bytes
 from optaxext._program.graph import Function, Graph, Op, Value
 from optaxext._program.large_values import find_pinned, find_recomputable
+from optaxext._rewrite.kept_decisions import keep_decisions
+from optaxext._rewrite.sealing import seal_decisions
 from optaxext._rewrite.tiles import has_large_values, tile_graph, warn_of_failure
 
 
@@ -24,6 +27,11 @@ def can_be_tiled(graph: Graph) -> bool:
 
 
 def call_tiled(graph: Graph, max_bytes: float, *arguments: Any) -> Sequence[Any]:
+    """Runs a forward pass as a tiled call, whose backward pass follows its decisions."""
+    return _call_graph(keep_decisions(graph), max_bytes, *arguments)
+
+
+def _call_graph(graph: Graph, max_bytes: float, *arguments: Any) -> Sequence[Any]:
     if not can_be_tiled(graph):
         return graph.run(*arguments)
     graph, captured = graph.closed_over()
@@ -48,7 +56,7 @@ def _with_tiled_bodies(graph: Graph, max_bytes: float) -> Graph:
 
     def wrapped(op: Op) -> list[Op]:
         if op.name in ("scan", "cond", "shard_map") and has_large_values(op, max_bytes):
-            return calls.with_programs(op, lambda program: functools.partial(call_tiled, program, max_bytes))
+            return calls.with_programs(op, lambda program: functools.partial(_call_graph, program, max_bytes))
         if calls.remat_of(op) and any(
             each.name == "scan" and has_large_values(each, max_bytes) for each in calls.nested_ops(op)
         ):
@@ -92,12 +100,13 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Any, max_byt
 
     closed, (_, linear) = jax.make_jaxpr(linearized, return_shape=True)(*jaxpr.in_avals)
     whole, count = calls.inline_jits(Graph.of(closed)), len(graph.results)
+    whole = seal_decisions(whole, lambda value: device_bytes(value) > max_bytes)
     large = find_recomputable(whole, max_bytes, find_pinned(whole, whole.results[:count]))
     again = whole.rebuilt([op for op in whole.ops if op.outputs and op.outputs[0] in large], whole.results[count:])
     residuals = Graph.around(again.ops, again.results)
     known = dict(zip(whole.inputs, primals, strict=True))
     kept = [value for value in residuals.inputs if value not in known]
-    results = call_tiled(whole.rebuilt(whole.ops, [*whole.results[:count], *kept]), max_bytes, *primals)
+    results = _call_graph(whole.rebuilt(whole.ops, [*whole.results[:count], *kept]), max_bytes, *primals)
     known |= dict(zip(kept, results[count:], strict=True))
 
     avals = [value.aval.to_tangent_aval() for value in graph.results]

@@ -11,10 +11,12 @@ from collections.abc import Hashable, Sequence
 from optaxext._advice.mistakes import SetupWarning
 from optaxext._program import calls
 from optaxext._program.costs import device_bytes, estimate_peak
+from optaxext._program.decisions import runs_once, verify_decisions
 from optaxext._program.graph import Graph, Op, Value
 from optaxext._program.large_values import find_pinned, find_recomputable, is_tileable
 from optaxext._program.versions import TILED_CALL
 from optaxext._rewrite.batch_tiles import find_batch_loop, find_segments
+from optaxext._rewrite.sealing import seal_decisions
 from optaxext._rewrite.tied_gradients import early_terms
 from optaxext._rewrite.tile_search import AFFORDABLE_SUM, loop_large_values
 from optaxext._rewrite.xla.transposes import fold_transposes
@@ -37,11 +39,14 @@ def inline_calls(graph: Graph, max_bytes: float = math.inf) -> Graph:
 def tile_graph(graph: Graph, max_bytes: float, defers_terms: bool = False) -> Graph:
     """With `defers_terms`, the large early terms of a tied weight's gradient get loops of their own."""
     graph = inline_calls(graph, max_bytes)
+    graph = seal_decisions(graph, lambda value: device_bytes(value) > max_bytes)
     graph = graph.rebuilt([new for op in graph.ops for new in _with_tiled_programs(graph, op, max_bytes)])
     if all(device_bytes(value) <= max_bytes for value in graph.producers):
         return graph
     graph = _with_batch_loops(fold_transposes(graph, max_bytes), max_bytes)
-    return _with_inner_loops(graph, max_bytes, defers_terms)
+    graph = _with_inner_loops(graph, max_bytes, defers_terms)
+    verify_decisions(graph)
+    return graph
 
 
 def warn_of_failure(error: Exception) -> None:
@@ -124,6 +129,7 @@ def _expansion(graph: Graph, value: Value, max_bytes: float) -> list[Op] | None:
         or not is_tileable(op)
         or calls.has_product(op)
         or op.name == "gather"
+        or runs_once(op)
     ):
         return None
     earlier = [_expansion(graph, each, max_bytes) for each in op.inputs]
