@@ -14,6 +14,7 @@ from jax import lax
 
 from optaxext._program import indexing_rules
 from optaxext._program.blocks import Block
+from optaxext._program.calls import KERNEL
 from optaxext._program.graph import Op
 from optaxext._program.indexing_rules import AxisMapping
 from optaxext._program.marks import DECIDED, MARK
@@ -25,9 +26,9 @@ _ELEMENTWISE = """
     abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp clz complex conj convert_element_type
     copy cos cosh digamma div eq eq_to erf erf_inv erfc exp exp2 expm1 floor fma fmuladd ge gt imag integer_pow
     is_finite layout_constraint le le_to lgamma log log1p log2 logistic lt lt_to max min mul mulhi name ne neg
-    nextafter not one_minus_square or pmax pmin population_count pow psum psum_invariant pvary real
-    reduce_precision rem reshard round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical
-    sign sin sinh split_product sqrt square stop_gradient sub tan tanh xla_metadata_value xor
+    nextafter not one_minus_square optaxext_nan_if_nonfinite or pmax pmin population_count pow psum psum_invariant
+    pvary real reduce_precision rem reshard round rsqrt select_n shift_left shift_right_arithmetic
+    shift_right_logical sign sin sinh split_product sqrt square stop_gradient sub tan tanh xla_metadata_value xor
 """
 ELEMENTWISE = frozenset([*_ELEMENTWISE.split(), MARK, DECIDED])
 # These give the numbers of their operand, in another type or order.
@@ -155,7 +156,8 @@ def _dot(op: Op) -> Iterator[AxisMapping]:
     for side, operand in enumerate(op.inputs):
         kept += [{side: axis} for axis in range(len(operand.shape)) if axis not in (*summed[side], *batched[side])]
     yield from (mapping | {2: axis} for axis, mapping in enumerate(kept))
-    yield from (dict(enumerate(axes)) for axes in zip(*summed, strict=True))
+    if op.outputs[0].aval.dtype != bool:  # partial results are added, which booleans cannot be
+        yield from (dict(enumerate(axes)) for axes in zip(*summed, strict=True))
 
 
 def _convolution(op: Op) -> Iterator[AxisMapping]:
@@ -165,6 +167,14 @@ def _convolution(op: Op) -> Iterator[AxisMapping]:
     yield from [{0: image[0], 2: result[0]}] * whole_batch
     yield from [{1: kernel[0], 2: result[1]}] * (whole_batch and whole_features)
     yield from [{0: image[1], 1: kernel[1]}] * whole_features
+
+
+def _kernel(op: Op) -> Iterator[AxisMapping]:
+    """All axes but the last two are batch axes, along which an operand may be broadcast."""
+    for axis in range(len(op.outputs[0].shape) - 2):
+        size = max(value.shape[axis] for value in op.values)
+        if size > 1 and all(value.shape[axis] == size for value in op.outputs):
+            yield {place: axis for place, value in enumerate(op.values) if value.shape[axis] == size}
 
 
 def _barrier(op: Op) -> Iterator[AxisMapping]:
@@ -215,6 +225,7 @@ RULES: dict[str, AxisRule] = {
     **dict.fromkeys(
         ["reduce_window_max", "reduce_window_min", "reduce_window_sum", "select_and_scatter_add"], AxisRule(_window)
     ),
+    KERNEL: AxisRule(_kernel),
     "broadcast_in_dim": AxisRule(_broadcast, _resizing("shape")),
     "concatenate": AxisRule(_along("dimension")),
     "conv_general_dilated": AxisRule(_convolution, _run_product, _SUM),

@@ -34,17 +34,25 @@ class Block:
         unit = entries // (self.shards * self.length)
         return self.start if unit == 1 else self.start * unit
 
+    def on_current_mesh(self) -> "Block":
+        """An op with an `out_sharding` is traced on the mesh with Auto axes, and its operands must be too."""
+        mesh, own = jax.sharding.get_abstract_mesh(), jax.typeof(self.start).sharding.mesh
+        if mesh.empty or own.empty or own == mesh:
+            return self
+        return dataclasses.replace(self, start=jax.reshard(self.start, jax.NamedSharding(mesh, jax.P())))
+
     def read(self, array: Any, axis: int) -> jax.Array:
         entries, inner = array.shape[axis], axis + (self.shards > 1)
         with on_mesh_of(array):
             size = self.extent(entries) // self.shards
             parts = self._split(array, axis)
-            block = lax.dynamic_slice_in_dim(parts, self.offset(entries), size, inner, allow_negative_indices=False)
+            start = self.on_current_mesh().offset(entries)
+            block = lax.dynamic_slice_in_dim(parts, start, size, inner, allow_negative_indices=False)
             return self._joined(block, axis)
 
     def write(self, array: jax.Array, block: jax.Array, axis: int) -> jax.Array:
-        start, inner = self.offset(array.shape[axis]), axis + (self.shards > 1)
         with on_mesh_of(array):
+            start, inner = self.on_current_mesh().offset(array.shape[axis]), axis + (self.shards > 1)
             parts = self._split(array, axis), self._split(block, axis)
             return self._joined(
                 lax.dynamic_update_slice_in_dim(*parts, start, inner, allow_negative_indices=False), axis

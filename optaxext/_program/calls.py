@@ -13,7 +13,9 @@ from optaxext._program import versions
 from optaxext._program.graph import Function, Graph, Op, Value, fence
 
 TILES = "tiles"  # the op that runs some others a block at a time
-PRODUCTS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general", TILES})
+KERNEL = "optaxext_kernel"  # fused attention, whose loops no pass sees
+_CUDNN = ("dot_product_attention_fwd_wrapper", "dot_product_attention_bwd_wrapper")
+PRODUCTS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general", TILES, KERNEL, *_CUDNN})
 
 _graphs: weakref.WeakKeyDictionary[Any, Graph] = weakref.WeakKeyDictionary()
 
@@ -92,9 +94,14 @@ def runs_at_most_once(op: Op) -> bool:
     return any(value.constant is not None and not value.constant for value in clear.inputs)
 
 
+def is_batched_while(op: Op) -> bool:
+    """Whether `vmap` has given a `while` one test for each row. `lax.while_loop` cannot make such a loop again."""
+    return op.name == "while" and bool(programs(op)[0].results[0].shape)
+
+
 def run_programs(op: Op, functions: Sequence[Function], arguments: Sequence[Any]) -> Sequence[Any]:
     """`op` with `functions` in place of its programs. A call loses its custom derivative rule."""
-    with op.equation.ctx.manager:
+    with op.context():
         if op.name == "cond" and (platforms := op.params.get("branches_platforms")):
             pairs = zip(platforms, functions, strict=True)
             by_name = {name: function for names, function in pairs for name in names or ["default"]}
@@ -133,7 +140,8 @@ def run_scan(body: Function, arguments: Sequence[Any], constants: int, carries: 
 
 def retraced(op: Op, function: Function, inputs: Sequence[Value] | None = None) -> list[Op]:
     """The ops of a trace of `function`, which take the place of `op` and make its very outputs."""
-    graph = Graph.traced(function, op.inputs if inputs is None else inputs)
+    with op.context():
+        graph = Graph.traced(function, op.inputs if inputs is None else inputs)
     new: dict[Value, Value] = {}
     copies = []
     for result, output in zip(graph.results, op.outputs, strict=True):

@@ -1,6 +1,7 @@
 """What a program costs: arithmetic, and an estimate of memory. Only a compiler's figure is exact."""
 
 import math
+import os
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
@@ -51,6 +52,8 @@ def product_flops(op: Op) -> int:
     if op.name == "conv_general_dilated":
         kernel, features = op.inputs[1], op.params["dimension_numbers"].rhs_spec[0]
         return 2 * op.outputs[0].size * kernel.size // max(1, kernel.shape[features])
+    if op.name == calls.KERNEL:
+        return int(op.params["function"].flops([value.shape for value in op.inputs]))
     return int(_cost_inside(op, product_flops))
 
 
@@ -75,15 +78,16 @@ def _cost_inside(op: Op, cost: Callable[[Op], float]) -> float:
 
 
 def compiled_bytes(compiled: Any, closed: Any = None) -> int:
-    """The compiler's peak on one device, with the arrays that the `closed` jaxpr holds."""
+    """The compiler's peak on one device, with its code and the arrays that the `closed` jaxpr holds."""
     use = compiled.memory_analysis()
     if use is None:
         raise ValueError("This back end gives no memory figures. Measure the use, and pass it to a BatchSizer.")
     buffers = use.argument_size_in_bytes + use.temp_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
-    return int(buffers) + (0 if closed is None else constant_bytes(closed))
+    return int(buffers + use.generated_code_size_in_bytes) + (0 if closed is None else constant_bytes(closed))
 
 
 def lowered_bytes(lower: Callable[[], Any], closed: Any = None) -> float:
+    """Compiles a program and returns its peak, or infinity if it could not run whatever the device had free."""
     try:
         compiled = lower().compile()
     except jax.errors.JaxRuntimeError as error:
@@ -91,7 +95,17 @@ def lowered_bytes(lower: Callable[[], Any], closed: Any = None) -> float:
         if "RESOURCE_EXHAUSTED" in str(error):
             return math.inf
         raise
-    return compiled_bytes(getattr(compiled, "compiled", compiled), closed)  # Equinox wraps JAX's
+    compiled = getattr(compiled, "compiled", compiled)  # Equinox wraps JAX's
+    peak = compiled_bytes(compiled, closed)
+    return math.inf if _exceeds_pinned_memory(compiled.memory_analysis()) else peak
+
+
+def _exceeds_pinned_memory(use: Any) -> bool:
+    """XLA pins at most 64 GiB of host memory for a GPU, unless its environment variable allows another amount."""
+    arrays = use.host_argument_size_in_bytes + use.host_output_size_in_bytes - use.host_alias_size_in_bytes
+    if not (needed := arrays + use.host_temp_size_in_bytes) or jax.default_backend() != "gpu":
+        return False
+    return bool(needed > int(os.environ.get("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", "64")) * 2**30)
 
 
 def traced_bytes(traced: Any) -> float:
@@ -192,11 +206,11 @@ def _peak_inside(op: Op, fleeting: Collection[Value]) -> Peak:
                 program, [inner for outer, inner in pairs if outer in fleeting and _is_stack(program, inner)], shared
             )
 
-    return (
-        Peak(op.params["held_bytes"])
-        if op.name == calls.TILES
-        else max(peaks(), key=lambda peak: peak.nbytes, default=Peak())
-    )
+    if op.name == calls.TILES:
+        return Peak(op.params["held_bytes"])
+    if op.name == calls.KERNEL:
+        return Peak(op.params["function"].held_bytes([value.shape for value in op.inputs]))
+    return max(peaks(), key=lambda peak: peak.nbytes, default=Peak())
 
 
 def _is_stack(program: Graph, value: Value) -> bool:

@@ -17,7 +17,8 @@ def equation_key(equation: Any, known: dict[Hashable, int]) -> Hashable:
         # The derivative rules are new objects at every call; the function's name stands for them.
         inner = settings["call_jaxpr"]
         settings = {"call_jaxpr": inner, "function": inner.jaxpr.debug_info.func_src_info}
-    return equation.primitive, *((key, _setting_key(value, known)) for key, value in sorted(settings.items()))
+    keys = ((key, _setting_key(value, known)) for key, value in sorted(settings.items()))
+    return equation.primitive, equation.ctx.threefry_partitionable, equation.ctx.compute_type, *keys
 
 
 def value_key(value: Any) -> Hashable:

@@ -42,6 +42,7 @@ def run_gather(op: Op, axes: AxisMapping, block: Block, arguments: Sequence[Any]
         return op.run(arguments)
     if 2 in axes:
         return op.run(arguments, slice_sizes=block.shape(sizes, axes[0]))
+    indices = _widened(indices)
     local = _localized(op, indices, indexed, sizes, axes[0], block)
     (found,) = op.run([table, local], mode=_DROPPING, fill_value=0, indices_are_sorted=False, unique_indices=False)
     if op.params["mode"] == _DROPPING:  # what lies outside the table is filled in once
@@ -70,7 +71,7 @@ def run_scatter(op: Op, axes: AxisMapping, block: Block, arguments: Sequence[Any
     if 2 in axes:
         return op.run(arguments)
     (table, indices, updates), indexed = arguments, op.params["dimension_numbers"].scatter_dims_to_operand_dims
-    local = _localized(op, indices, indexed, [size for _, size in _scatter_windows(op)], axes[0], block)
+    local = _localized(op, _widened(indices), indexed, [size for _, size in _scatter_windows(op)], axes[0], block)
     return op.run([table, local, updates], mode=_DROPPING, indices_are_sorted=False, unique_indices=False)
 
 
@@ -83,9 +84,17 @@ def _scatter_windows(op: Op) -> list[tuple[int | None, int]]:
     return [(source, 1 if source is None else updates.shape[source]) for source in spans]
 
 
+def _widened(indices: Any) -> Any:
+    """Gives indices a signed type that holds the table's size. One that is too large for it stays out of bounds."""
+    dtype = jnp.dtype(jnp.int64 if indices.dtype.itemsize > 4 else jnp.int32)
+    if jnp.iinfo(indices.dtype).max > jnp.iinfo(dtype).max:
+        indices = jnp.minimum(indices, indices.dtype.type(jnp.iinfo(dtype).max))
+    return indices.astype(dtype)
+
+
 def _localized(op: Op, indices: Any, indexed: Sequence[int], sizes: Sequence[int], axis: int, block: Block) -> Any:
     """Index vectors into a block, for a mode that drops what is out of bounds."""
-    shape, indices = op.inputs[0].shape, indices if indices.dtype.itemsize > 4 else indices.astype(jnp.int32)
+    shape = op.inputs[0].shape
     parts = [indices[..., at : at + 1] for at in range(len(indexed))]
     is_clamped = op.params["mode"] == lax.GatherScatterMode.CLIP or (
         op.name == "gather" and op.params["mode"] != _DROPPING
@@ -107,7 +116,7 @@ def run_iota(op: Op, axes: AxisMapping, block: Block, arguments: Sequence[Any]) 
 def random_mappings(op: Op) -> Iterator[AxisMapping]:
     """Partitionable Threefry hashes the key with each number's position. Other generators stay whole."""
     keys, bits = op.inputs[0], op.outputs[0]
-    is_hash = keys.aval.dtype == jax.random.key_dtype("threefry2x32") and jax.threefry_partitionable.value
+    is_hash = keys.aval.dtype == jax.random.key_dtype("threefry2x32") and op.equation.ctx.threefry_partitionable
     if is_hash and op.params.get("num_streams", 1) == 1 and op.params["bit_width"] <= 32 and bits.size <= 2**32:
         yield from ({0: axis, 1: axis} for axis in range(len(keys.shape)))
         yield from ({1: axis} for axis in range(len(keys.shape), len(bits.shape)))

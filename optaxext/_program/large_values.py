@@ -77,6 +77,6 @@ def find_recomputable(
 def _is_mask_of(op: Op, found: Mapping[Value, Recomputable]) -> bool:
     """Whether `op` makes a mask of a recomputed product. A stored mask might not fit the numbers that it guards."""
     mask = op.outputs[0]
-    if len(op.outputs) > 1 or getattr(mask.aval, "dtype", None) != bool:
+    if len(op.outputs) > 1 or not mask.shape or mask.aval.dtype != bool:
         return False
     return any(value in found and found[value].products and value.size == mask.size for value in op.inputs)

@@ -16,6 +16,7 @@ class Label(enum.Enum):
     ZERO = enum.auto()  # zeros that only seem to depend on an array, so that they are sharded like it
     ORDERED = enum.auto()  # the second operand's value, with dependences that only tell XLA what to do first
     LOSS = enum.auto()  # the loss, as the optimizer gets it
+    TILE_STARTS = enum.auto()  # what a loop over tiles scans, by which a report knows that there is one
 
 
 @dataclasses.dataclass(frozen=True)

@@ -29,7 +29,7 @@ class Slicing:
 
 def find_slicing(op: Op, wanted: AxisMapping) -> Slicing | None:
     """How to run `op` by blocks so that the positions in `wanted` are sliced along those axes, if it can be."""
-    if op.effects or op.name == "shard_map":
+    if op.effects or op.name == "shard_map" or calls.is_batched_while(op):
         return None
     slicing = _through_programs(op, wanted) if calls.programs(op) else _through_primitive(op, wanted)
     if slicing is None:
@@ -62,7 +62,8 @@ def run_block(op: Op, slicing: Slicing, block: Block, arguments: Sequence[Any]) 
     if not slicing.axes:
         return op.run(arguments)
     if slicing.inner is None:
-        return RULES[op.name].run(op, slicing.axes, block, arguments)
+        with op.context():
+            return RULES[op.name].run(op, slicing.axes, block.on_current_mesh(), arguments)
     runs = [
         functools.partial(_run_program, at, program, slicing, block) for at, program in enumerate(calls.programs(op))
     ]

@@ -14,7 +14,6 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 from optaxext._program import calls
-from optaxext._program.blocks import on_mesh_of
 from optaxext._program.decisions import find_unsteady, is_decision, is_float, origin_of
 from optaxext._program.graph import Function, Graph, Op, Value
 from optaxext._program.marks import DECIDED, decided
@@ -35,7 +34,7 @@ def keep_decisions(graph: Graph, unsteady_inputs: Collection[Value] = ()) -> Gra
             if new := _inside_programs(op, unsteady):
                 changed[op] = new
         elif (function := _keeping(inlined, op, unsteady, differentiated)) and not _is_labelled(inlined, op):
-            with op.source(), op.context(), on_mesh_of(op.outputs[0].aval):
+            with op.source():
                 changed[op] = calls.retraced(op, functools.partial(function, op))
     if not changed:
         return graph

@@ -43,6 +43,6 @@ def _joined(first: Op, second: Op) -> list[Op]:
     inner = [a + b for a, b in zip(*halves, strict=True)]
     body = Graph(sum(inner[:3], ()), bodies[0].ops + bodies[1].ops, sum(inner[3:], ()))
     return calls.retraced(
-        Op("scan", sum(outer[:3], ()), sum(outer[3:], ())),
+        first.on(sum(outer[:3], ()), sum(outer[3:], ())),
         lambda *flat: calls.run_scan(body.run, flat, len(outer[0]), len(outer[1]), **calls.scan_settings(first)),
     )

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,17 +12,38 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import ad
 
+from optaxext._advice.mistakes import SetupWarning
 from optaxext._program import calls
 from optaxext._program.axis_rules import reduction_of, sum_dtype
 from optaxext._program.blocks import Block, on_mesh_of
 from optaxext._program.costs import auto_devices, device_bytes, estimate_peak, product_work
 from optaxext._program.graph import Graph, Op, Value
+from optaxext._program.marks import Label, mark
 from optaxext._program.slicing import Slicing, run_block
 from optaxext._rewrite.xla.waiting import filled_after
 
 Retile = Callable[[Graph], Graph]
 
 _LANES = 8  # products are fastest on multiples of this
+
+
+class TileError(Exception):
+    """An op failed to run by blocks, although its axis rule said that it could."""
+
+    def __init__(self, op: Op) -> None:
+        super().__init__(op.name)
+        self.op = op
+
+
+def warn_of_failure(error: BaseException | None, op: Op | None = None) -> None:
+    """Warns that `op`, or else the whole program, runs as it was written."""
+    where = "its large arrays" if op is None else f'the large arrays around one "{op.name}"'
+    warnings.warn(
+        f"This program could not be tiled ({type(error).__name__}: {error}), so {where} stay whole. Please "
+        "report this.",
+        SetupWarning,
+        stacklevel=2,
+    )
 
 
 def accumulator_bytes(value: Value) -> int:
@@ -112,45 +134,69 @@ class TileLoop:
             shape = value.shape if axis is None else Block(0, size, self.units).shape(value.shape, axis)
             return Value(value.aval.update(shape=shape))
 
-        inputs = [Value(jax.core.ShapedArray((), jnp.int32)), *(part(*each) for each in self.parts)]
         with on_mesh_of(self.exits[0].aval):
+            everywhere = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P())
+            inputs = [
+                Value(jax.core.ShapedArray((), jnp.int32, sharding=everywhere)),
+                *(part(*each) for each in self.parts),
+            ]
             tile = Graph.traced(lambda at, *parts: self._tile(Block(at, size, self.units, self.shards), *parts), inputs)
         return self.retile(tile) if self.is_too_large else tile
 
     def _run(self, inputs: Sequence[Value], tiles: Mapping[int, Graph], *arguments: Any) -> list[Any]:
+        try:
+            return self._looped(inputs, tiles, arguments)
+        except jax.errors.JaxRuntimeError:  # outside a jit the loop really runs, and its ops whole would take more
+            raise
+        except Exception as error:  # JAX keeps adding types, and the ops as they were written are right
+            warn_of_failure(error, self.steps[-1][0])
+            known = dict(zip(inputs, arguments, strict=True))
+            plain = Graph.around([op for op, _ in self.steps], self.exits)
+            return plain.run(*(known[value] for value in plain.inputs))
+
+    def _looped(self, inputs: Sequence[Value], tiles: Mapping[int, Graph], arguments: Sequence[Any]) -> list[Any]:
         whole, makers = dict(zip(inputs, arguments, strict=True)), {v: op for op, _ in self.steps for v in op.outputs}
 
         def trip(start: Any, size: int, totals: list[Any]) -> list[Any]:
             block = Block(start, size, self.units, self.shards)
             parts = [whole[value] if axis is None else block.read(whole[value], axis) for value, axis in self.parts]
-            return [
-                reduction_of(makers[value]).pair(total, new.astype(total.dtype))
-                if (axis := self.axes[value]) is None
-                else block.write(total, new, axis)
-                for value, total, new in zip(self.exits, totals, tiles[size].run(start, *parts), strict=True)
-            ]
+            shares = tiles[size].run(start, *parts)
+            return [joined(block, *each) for each in zip(self.exits, totals, shares, strict=True)]
+
+        def joined(block: Block, value: Value, total: Any, share: Any) -> Any:
+            if (axis := self.axes[value]) is not None:
+                return block.write(total, share, axis)
+            with on_mesh_of(value.aval):
+                return reduction_of(makers[value]).pair(total, share.astype(total.dtype))
 
         def empty(value: Value) -> Any:
             is_sum = self.axes[value] is None
             dtype = sum_dtype(value.aval.dtype) if is_sum else value.aval.dtype
-            start = reduction_of(makers[value]).along(jnp.zeros(0, dtype), (0,)) if is_sum else jnp.zeros((), dtype)
-            with makers[value].source():
+            with makers[value].source(), on_mesh_of(value.aval):
+                start = reduction_of(makers[value]).along(jnp.zeros(0, dtype), (0,)) if is_sum else jnp.zeros((), dtype)
                 zeros = ad.zeros_like_aval(value.aval.update(dtype=dtype, weak_type=False))
                 return filled_after(zeros, start, arguments)
+
+        def finished(value: Value, total: Any) -> Any:
+            with on_mesh_of(value.aval):
+                return total.astype(value.aval.dtype)
 
         count, rest = divmod(self.units, self.size)
         with on_mesh_of(self.exits[0].aval):
             totals = list(map(empty, self.exits))
-            starts = jnp.arange(count, dtype=jnp.int32) * self.size
+            starts = mark(jnp.arange(count, dtype=jnp.int32) * self.size, Label.TILE_STARTS)
             totals, _ = lax.scan(lambda totals, start: (trip(start, self.size, totals), None), totals, starts)
             totals = trip(jnp.int32(count * self.size), rest, totals) if rest else totals
-            return [total.astype(value.aval.dtype) for value, total in zip(self.exits, totals, strict=True)]
+            return list(map(finished, self.exits, totals))
 
     def _tile(self, block: Block, *parts: Any) -> list[Any]:
         known = dict(zip(self.parts, parts, strict=True))
         for op, slicing in self.steps:
             operands = [known[value, slicing.axes.get(at)] for at, value in enumerate(op.inputs)]
-            results = run_block(op, slicing, block, operands)
+            try:
+                results = run_block(op, slicing, block, operands)
+            except Exception as error:
+                raise TileError(op) from error
             known |= {
                 (value, -1 if slicing.reduces else self.axes[value]): new
                 for value, new in zip(op.outputs, results, strict=True)

@@ -220,7 +220,7 @@ class _Search:
         ops, known = {op for op, _ in loop.steps}, dict[Value, bool]()
         sums = [accumulator_bytes(value) for value in loop.exits if loop.axes[value] is None]
         reread = sum(device_bytes(value) for value, axis in loop.parts if axis is None) + 2 * sum(sums)
-        again = [op for op in ops if self._is_recomputed(op) and self._is_needed(op.outputs[0], ops, known)]
+        again = [op for op, _ in loop.steps if self._is_recomputed(op) and self._is_needed(op.outputs[0], ops, known)]
         share = loop.largest / max(value.nbytes for value in loop.axes)
         redone = sum(
             share * product_flops(op) / flops_per_byte(op) + 2 * device_bytes(op.outputs[0])

@@ -19,7 +19,8 @@ from optaxext._program.graph import Function, Graph, Op, Value
 from optaxext._program.large_values import find_pinned, find_recomputable
 from optaxext._rewrite.kept_decisions import keep_decisions
 from optaxext._rewrite.sealing import seal_decisions
-from optaxext._rewrite.tiles import has_large_values, tile_graph, warn_of_failure
+from optaxext._rewrite.tile_loops import warn_of_failure
+from optaxext._rewrite.tiles import has_large_values, tile_graph
 
 
 def can_be_tiled(graph: Graph) -> bool:

@@ -5,22 +5,23 @@ Calls lose their custom derivative rules here, so this comes after differentiati
 
 import functools
 import math
-import warnings
 from collections.abc import Hashable, Sequence
 
-from optaxext._advice.mistakes import SetupWarning
 from optaxext._program import calls
+from optaxext._program.axis_rules import RULES
 from optaxext._program.costs import device_bytes, estimate_peak
-from optaxext._program.decisions import runs_once, verify_decisions
+from optaxext._program.decisions import ORDERS, SEALED_ONCE, runs_once, verify_decisions
 from optaxext._program.graph import Graph, Op, Value
 from optaxext._program.large_values import find_pinned, find_recomputable, is_tileable
 from optaxext._program.versions import TILED_CALL
 from optaxext._rewrite.batch_tiles import find_batch_loop, find_segments
 from optaxext._rewrite.sealing import seal_decisions
 from optaxext._rewrite.tied_gradients import early_terms
+from optaxext._rewrite.tile_loops import TileError, warn_of_failure
 from optaxext._rewrite.tile_search import AFFORDABLE_SUM, loop_large_values
 from optaxext._rewrite.xla.transposes import fold_transposes
 
+UNTILED = "untiled"  # an op that failed to run by blocks
 _NEARLY = 1.1  # estimates within this factor count as equal
 
 
@@ -43,19 +44,29 @@ def tile_graph(graph: Graph, max_bytes: float, defers_terms: bool = False) -> Gr
     graph = graph.rebuilt([new for op in graph.ops for new in _with_tiled_programs(graph, op, max_bytes)])
     if all(device_bytes(value) <= max_bytes for value in graph.producers):
         return graph
-    graph = _with_batch_loops(fold_transposes(graph, max_bytes), max_bytes)
-    graph = _with_inner_loops(graph, max_bytes, defers_terms)
-    verify_decisions(graph)
-    return graph
+    graph = fold_transposes(graph, max_bytes)
+    while True:
+        try:
+            tiled = _with_inner_loops(_with_batch_loops(graph, max_bytes), max_bytes, defers_terms)
+        except TileError as error:
+            warn_of_failure(error.__cause__, error.op)
+            graph = _with_op_left_whole(graph, error.op)
+        else:
+            verify_decisions(tiled)
+            return tiled
 
 
-def warn_of_failure(error: Exception) -> None:
-    warnings.warn(
-        f"This program could not be tiled ({type(error).__name__}: {error}), so its large arrays stay whole. Please "
-        "report this.",
-        SetupWarning,
-        stacklevel=2,
-    )
+def _with_op_left_whole(graph: Graph, failed: Op) -> Graph:
+    """Hides `failed`, and its twins in other layers, behind a name that has no axis rule."""
+
+    def kind(op: Op) -> Hashable:
+        return op.name, *(value.aval for value in op.values)
+
+    def hidden(op: Op) -> Op:
+        return Op(UNTILED, op.inputs, op.outputs, lambda *same: op.run(same), {"primitive": op.name})
+
+    assert failed in graph.positions
+    return Graph(graph.inputs, [hidden(op) if kind(op) == kind(failed) else op for op in graph.ops], graph.results)
 
 
 def _with_batch_loops(graph: Graph, max_bytes: float) -> Graph:
@@ -90,6 +101,22 @@ def _with_inner_loops(graph: Graph, max_bytes: float, defers_terms: bool = False
     return next(option for option, peak in zip(options, peaks, strict=True) if peak <= _NEARLY * min(peaks))
 
 
+def find_whole_readers(graph: Graph, max_bytes: float) -> list[str]:
+    """Names the primitives of a tiled graph that still need a large intermediate whole, in order."""
+    names: list[str] = []
+    for op in graph.ops:
+        if op.name in ("cond", "scan", "shard_map"):
+            names += [name for program in calls.programs(op) for name in find_whole_readers(program, max_bytes)]
+        elif any(value in graph.producers and device_bytes(value) > max_bytes for value in op.inputs):
+            if op.name == UNTILED:
+                names.append(op.params["primitive"])
+            elif op.params.get("name") == SEALED_ONCE:
+                names.append(calls.programs(op)[0].ops[-1].name)
+            elif op.name in ORDERS or (op.equation and op.name not in RULES and not calls.is_call(op)):
+                names.append(op.name)
+    return list(dict.fromkeys(names))
+
+
 def _peak(graph: Graph) -> int:
     return estimate_peak(graph, transient=set(graph.results)).nbytes
 
@@ -100,11 +127,19 @@ def has_large_values(op: Op, max_bytes: float) -> bool:
 
 
 def _with_tiled_programs(graph: Graph, op: Op, max_bytes: float) -> list[Op]:
-    if calls.is_call(op) or not has_large_values(op, max_bytes):
+    if calls.is_call(op) or calls.is_batched_while(op) or not has_large_values(op, max_bytes):
         return [op]
-    if op.name != "scan":
+    try:
+        if op.name == "scan":
+            return _with_tiled_body(graph, op, max_bytes)
         return calls.with_programs(op, lambda program: tile_graph(program, max_bytes).run)
-    # Differentiation hoists what is the same in all trips out of a scan, also a mask as large as the scores.
+    except Exception as error:  # JAX keeps adding types and primitives, and the op as it was written is right
+        warn_of_failure(error, op)
+        return [op]
+
+
+def _with_tiled_body(graph: Graph, op: Op, max_bytes: float) -> list[Op]:
+    """Differentiation hoists what is the same in all iterations out of a scan, also a mask as large as the scores."""
     (body,), (constants, carries) = calls.programs(op), calls.scan_parts(op)
     hoisted = {each for value in op.inputs[:constants] for each in _expansion(graph, value, max_bytes) or ()}
     before = Graph.around(sorted(hoisted, key=graph.positions.__getitem__), op.inputs[:constants])
@@ -112,10 +147,8 @@ def _with_tiled_programs(graph: Graph, op: Op, max_bytes: float) -> list[Op]:
     whole = Graph([*before.inputs, *body.inputs[constants:]], before.ops + trip.ops, trip.results)
 
     def scan(*flat: object) -> Sequence[object]:
-        with op.equation.ctx.manager:
-            return calls.run_scan(
-                tile_graph(whole, max_bytes).run, flat, len(before.inputs), carries, **calls.scan_settings(op)
-            )
+        tiled = tile_graph(whole, max_bytes)
+        return calls.run_scan(tiled.run, flat, len(before.inputs), carries, **calls.scan_settings(op))
 
     return calls.retraced(op, scan, [*before.inputs, *op.inputs[constants:]])
 

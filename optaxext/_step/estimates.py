@@ -12,7 +12,8 @@ from optaxext._program.costs import Peak, constant_bytes, device_bytes, estimate
 from optaxext._program.graph import Graph, Value
 from optaxext._program.slicing import explicit_shards
 from optaxext._program.versions import TILED_CALL, equations_in
-from optaxext._rewrite.tiles import tile_graph, warn_of_failure
+from optaxext._rewrite.tile_loops import warn_of_failure
+from optaxext._rewrite.tiles import find_whole_readers, tile_graph
 from optaxext._step import reasons
 from optaxext._step.options import Measures
 from optaxext._step.pipeline import Outcome, prepare_model
@@ -28,6 +29,7 @@ class Estimates:
         fixed_bytes: The arguments, the results and closed-over arrays, which no measure changes.
         awaits_reduction: Whether a second backward pass would let more leaves step early.
         late_bytes: The gradients that one pass holds together.
+        whole_readers: For the measures estimated so far, the primitives around which tiles leave arrays whole.
     """
 
     def __init__(self, call: Call, plain: Any) -> None:
@@ -37,6 +39,7 @@ class Estimates:
         self._leaves = [leaf for leaf in call.leaf_positions if leaf in moving]
         self._models: dict[Measures, Graph] = {}
         self._work: dict[Measures, float] = {}
+        self.whole_readers: dict[Measures, list[str]] = {}
         self._known: dict[Measures, float] = {Measures(): step_peak(plain, call).nbytes}
 
         stored, params = sum(map(shard_bytes, jax.tree.leaves((call.params, call.state)))), jax.tree.leaves(call.params)
@@ -66,6 +69,7 @@ class Estimates:
             early = {value for leaf, value in gradients if self._outcome.after_backward.get(leaf, lifted) == lifted}
             self._known[measures] = estimate_peak(model, early).nbytes
             self._work[measures] = sum(map(product_work, model.ops))
+            self.whole_readers[measures] = find_whole_readers(model, measures.tile_bytes or math.inf)
         return self._known[measures]
 
     def work(self, measures: Measures) -> float:

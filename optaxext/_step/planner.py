@@ -12,9 +12,13 @@ from typing import Any
 
 from optaxext._program.costs import product_flops, traced_bytes
 from optaxext._program.graph import Graph
+from optaxext._program.marks import MARK, Label
+from optaxext._program.miscompiles import can_offload_residuals
+from optaxext._program.versions import TILED_CALL, equations_in
 from optaxext._rewrite.remat import Keep
 from optaxext._step.estimates import Estimates
 from optaxext._step.options import Measures, size_text
+from optaxext._step.pipeline import Outcome
 from optaxext._step.tracing import Call
 
 _SURELY_OVER = 3  # a step whose estimate is so many times the room is not compiled
@@ -74,7 +78,7 @@ class _Planner:
         passes = [False, True] if self._estimates.awaits_reduction else [False]
         passes = [second for second in passes if second == passes[-1] or self._estimates.late_bytes <= self._room]
         levels = [Measures(keep, None, second) for second in passes for keep in (None, Keep.ALL, Keep.SOME)]
-        on_host = [Measures(Keep.ON_HOST, None, second) for second in passes if self._platform != "cpu"]
+        on_host = [Measures(Keep.ON_HOST, None, second) for second in passes if can_offload_residuals(self._platform)]
         waiting: dict[Measures, Iterator[Measures]] = {}  # each level's next candidate, and its others
 
         def draw(candidates: Iterator[Measures]) -> None:
@@ -139,7 +143,9 @@ class _Planner:
         second, activation = self._estimates.awaits_reduction, self._estimates.activation_bytes
         sizes = [None, *dict.fromkeys(self._tile_size(activation * share) for share in (4, 1, 1 / 4))]
         size = cheapest([Measures(Keep.SOME, size, second) for size in sizes]).tile_bytes
-        keeps = [Keep.ALL, Keep.SOME, *[Keep.ON_HOST] * (self._platform != "cpu")]
+        keeps = [Keep.ALL, Keep.SOME]
+        if can_offload_residuals(self._platform):
+            keeps.append(Keep.ON_HOST)
         is_shallow = self._estimates.kept_bytes(size or math.inf) <= self._estimates.of(
             Measures(Keep.SOME, size, second)
         )
@@ -169,13 +175,31 @@ class _Planner:
         if measures.remat is not None:
             yield _REMAT[measures.remat]
         if measures.tile_bytes is not None:
-            yield f"Tiles: arrays above {size_text(measures.tile_bytes)} are computed a block at a time."
-        if measures.second_pass:
+            yield self._tile_sentence(measures, size_text(measures.tile_bytes))
+        if measures.second_pass and Outcome.of(self._trace(measures).jaxpr).backward_passes > 1:
             yield "A second backward pass: the first gives only the global reductions, such as the norm."
         before, after = (sum(map(product_flops, Graph.of(self._trace(m).jaxpr).ops)) for m in (Measures(), measures))
         yield f"This adds {max(0, after / max(before, 1) - 1):.0%} to the arithmetic of the step's matrix products."
         if not self._can_compile:
             yield "The step is called under another transformation on a mesh, so this plan rests on an estimate."
+
+    def _tile_sentence(self, measures: Measures, size: str) -> str:
+        """Says what the traced step does, which may be less than the plan asked for."""
+        names = ", ".join(f'"{name}"' for name in self._estimates.whole_readers.get(measures, ()))
+        if not _has_tiles(self._trace(measures).jaxpr):
+            return f"No array above {size} could be computed a block at a time." + (
+                f" They are needed whole by {names}." if names else ""
+            )
+        exceptions = f", except those that are needed whole by {names}" if names else ""
+        return f"Tiles: arrays above {size} are computed a block at a time{exceptions}."
+
+
+def _has_tiles(closed: Any) -> bool:
+    for equation in equations_in(closed):
+        name = equation.primitive.name
+        if name == TILED_CALL or (name == MARK and equation.params["label"] is Label.TILE_STARTS):
+            return True
+    return False
 
 
 _REMAT: Mapping[Keep, str] = {

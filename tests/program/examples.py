@@ -15,7 +15,7 @@ from jax.sharding import AxisType, NamedSharding
 import optaxext as ox
 from optaxext._kernels.dispatch import pallas_statistics
 from optaxext._math.matrix_sharding import _split_product_p
-from optaxext._program.marks import MARK, Label, mark
+from optaxext._program.marks import DECIDED, MARK, Label, decided, mark
 from optaxext._tree.axes import layout_of
 
 SIDE = 6
@@ -183,6 +183,7 @@ EXAMPLES = {
     **{f"reduce_{name}": along(getattr(jnp, name), axes=some_axes) for name in ("max", "min", "prod", "sum")},
     **{name: binary(getattr(lax, f"{name}_p").bind) for name in ("eq_to", "le_to", "lt_to")},
     **{name: binary(lambda x, y, name=name: getattr(lax, name)(x, y, x)) for name in ("fma", "fmuladd")},
+    DECIDED: unary(decided),
     MARK: unary(lambda x: mark(x, Label.LOSS)),
     "acosh": unary(lambda x: lax.acosh(x + 1)),
     "adafactor_statistics": statistics,

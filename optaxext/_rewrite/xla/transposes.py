@@ -16,10 +16,11 @@ def fold_transposes(graph: Graph, min_bytes: float) -> Graph:
                     continue
                 inputs = [source.inputs[0] if at == side else value for at, value in enumerate(op.inputs)]
                 axes = tuple((1 - own[0],) if at == side else own for at, own in enumerate(summed))
-                (new,) = Graph.traced(
+                new, *padding = Graph.traced(
                     lambda *same, op=op, numbers=(axes, batch): op.run(same, dimension_numbers=numbers), inputs
                 ).ops
-                op = new.on(inputs, op.outputs)
+                if not padding:
+                    op = new.on(inputs, op.outputs)
         return op
 
     return graph.rebuilt(list(map(folded, graph.ops)))
