@@ -8,15 +8,13 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import Literal
 
 from optaxext._program.barriers import behind_barrier
 from optaxext._program.marks import MARK, GradientOf
 from optaxext._program.miscompiles import safe_product_operands
-from optaxext._program.versions import CUSTOM_RULES, effect_kinds
+from optaxext._program.versions import effect_kinds
 
 Function = Callable[..., Sequence[Any]]
 
@@ -104,11 +102,9 @@ class Op:
         with self.source(), self.context():
             if self.name == "dot_general":
                 arguments = safe_product_operands(arguments, params["dimension_numbers"])
-            if self.name in CUSTOM_RULES:
+            if self.name.startswith("custom_"):
                 # A trace holds its constants as NumPy arrays, which a rule could not index by a traced number.
-                arguments = [
-                    jnp.copy(each) if isinstance(each, np.ndarray) and each.ndim else each for each in arguments
-                ]
+                arguments = [jax.lax.stage(each) for each in arguments]
             results = primitive.bind(*arguments, **primitive.get_bind_params(params))
         return results if primitive.multiple_results else [results]
 

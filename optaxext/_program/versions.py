@@ -13,8 +13,7 @@ DEBUG, UNORDERED = "DebugEffect", frozenset({"DebugEffect", "IOEffect"})  # kind
 TILED_CALL = "optaxext_tile"
 
 # The primitives that only call a program, and the parameters that may hold it.
-CUSTOM_RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})
-_CALLS = CUSTOM_RULES | {"jit", "remat2", "eval_jaxpr", "closed_call", TILED_CALL}
+_CALLS = frozenset({"jit", "remat2", "eval_jaxpr", "closed_call", "custom_jvp_call", "custom_vjp_call", TILED_CALL})
 _CALLED = ("jaxpr", "call_jaxpr")
 _CONTROL = {"scan": ("jaxpr",), "while": ("cond_jaxpr", "body_jaxpr"), "shard_map": ("jaxpr",)}
 _HIGH_LEVEL = "call_hi_primitive"  # under `jax_remat3`, a checkpoint or a checkpoint's name

@@ -104,8 +104,10 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Any, max_byt
     whole = seal_decisions(whole, lambda value: device_bytes(value) > max_bytes)
     large = find_recomputable(whole, max_bytes, find_pinned(whole, whole.results[:count]))
     again = whole.rebuilt([op for op in whole.ops if op.outputs and op.outputs[0] in large], whole.results[count:])
-    residuals = Graph.around(again.ops, again.results)
-    known = dict(zip(whole.inputs, primals, strict=True))
+    # A constant residual is passed in too. A custom rule would get it as NumPy's, and could not index it in a loop.
+    passed = {value: value.fresh() for value in again.results if value.constant is not None and value.shape}
+    residuals = Graph.around(again.ops, [passed.get(value, value) for value in again.results])
+    known = dict(zip(whole.inputs, primals, strict=True)) | {new: old.constant for old, new in passed.items()}
     kept = [value for value in residuals.inputs if value not in known]
     results = _call_graph(whole.rebuilt(whole.ops, [*whole.results[:count], *kept]), max_bytes, *primals)
     known |= dict(zip(kept, results[count:], strict=True))
