@@ -130,7 +130,9 @@ HEADS = {
     "lookup": lambda z, tokens: jnp.take(jnp.tanh(z).T, tokens[:5], 0, mode="clip") ** 2,
     "filled lookup": lambda z, tokens: jnp.take(jnp.tanh(z).T, tokens[:5], 0, fill_value=0.5) ** 2,
 }
-REWRITES = ["tile"] * 4 + ["tile of remat", "step", "step with remat", "step with nested remat and two passes"]
+# Most programs are one product and what follows it, since those compile soonest.
+SHALLOW = ["tile"] * 11 + ["step"] * 2
+DEEP = ["tile", "tile of remat", "step", "step with remat", "step with nested remat and two passes"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -143,7 +145,7 @@ class Program:
     token_type: str
     layers: int
     is_scanned: bool
-    activation: str
+    activation: str | None
     head: str
     rewrite: str
     tile_bytes: int
@@ -155,14 +157,18 @@ class Program:
         def pick(options):
             return list(options)[rng.integers(len(options))]
 
-        rows, words, rewrite = pick(ROWS), pick(WORDS), pick(REWRITES)
-        dtype = pick(["float32", "float32", "bfloat16"])
-        layers = 4 if "nested" in rewrite else pick([0, 1, 1, 1, 2])
-        is_scanned = layers > 2 or (layers > 1 and rng.random() < 0.6)
+        rows, width, words = pick(ROWS), pick(WIDTHS), pick(WORDS)
+        dtype, token_type = pick(["float32", "float32", "bfloat16"]), pick(TOKEN_TYPES)
         tile_bytes = rows * words * jnp.dtype(dtype).itemsize // pick([2, 3, 5, 9, 17, 40])
-        sizes = rows, pick(WIDTHS), words
-        kinds = pick(ACTIVATIONS), pick(HEADS), rewrite
-        return cls(seed, *sizes, dtype, pick(TOKEN_TYPES), layers, is_scanned, *kinds, tile_bytes)
+        if rng.random() < 0.75:
+            rewrite, layers, activation, head = pick(SHALLOW), 0, None, pick([*HEADS, *ACTIVATIONS])
+        else:
+            rewrite, activation, head = pick(DEEP), pick(ACTIVATIONS), pick(HEADS)
+            layers = 4 if "nested" in rewrite else pick([1, 1, 2])
+        is_scanned = layers > 2 or (layers > 1 and rng.random() < 0.6)
+        return cls(
+            seed, rows, width, words, dtype, token_type, layers, is_scanned, activation, head, rewrite, tile_bytes
+        )
 
     def arguments(self):
         rng = np.random.default_rng(self.seed)
@@ -187,7 +193,8 @@ class Program:
         else:
             for at in range(self.layers):
                 x, _ = layer(x, (params["up"][at], params["down"][at]))
-        losses = HEADS[self.head](x @ params["head"], tokens)
+        z = x @ params["head"]
+        losses = HEADS[self.head](z, tokens) if self.head in HEADS else (ACTIVATIONS[self.head](z, tokens) + 1) ** 2
         return losses.astype(jnp.promote_types(losses.dtype, jnp.float32)).mean()
 
     def rewritten_gradients(self, params, tokens):
