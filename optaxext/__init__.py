@@ -32,7 +32,7 @@ from optaxext._optimizers.sinkgd import sinkgd
 from optaxext._roles.infer import infer_axes
 from optaxext._step.report import StepReport, describe_step
 from optaxext._step.train_step import train_step
-from optaxext._step.transforms import remat_layers, tile
+from optaxext._step.transforms import fuse_attention, remat_layers, tile
 from optaxext._tree.axes import Axes, matrices
 from optaxext._wrappers.accumulate.micro_batch import MicroBatch, Rule
 from optaxext._wrappers.accumulate.rules import AngleThreshold, GradientDirection, NoiseScale
@@ -80,6 +80,7 @@ __all__ = [
     "end_epoch",
     "extend",
     "fuse",
+    "fuse_attention",
     "half_life",
     "infer_axes",
     "kahan_summation",

@@ -17,7 +17,7 @@ LAYERS = [
     {"__init__", "config", "checkpoint", "interop", "nnx", "plot"},
     {"_inspect"},
     {"_step"},
-    {"_rewrite", "_roles"},
+    {"_attention", "_rewrite", "_roles"},
     {"_advice"},
     {"presets", "extend"},
     {"_wrappers"},

@@ -11,6 +11,8 @@ import sys
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+from optaxext._attention.choice import Target
+from optaxext._attention.fusion import fuse_graph
 from optaxext._program.graph import Graph, Value
 from optaxext._program.printing import graph_text
 from optaxext._rewrite.inlining import fence_recomputations
@@ -51,6 +53,10 @@ class Context:
 Pass = Callable[[Graph, Context], Graph]
 
 
+def _fuse_attention(loss: Graph, context: Context) -> Graph:
+    return loss if context.attention_device is None else fuse_graph(loss, Target(context.attention_device))[0]
+
+
 def _remat(loss: Graph, context: Context) -> Graph:
     keep = context.measures.remat
     return loss if keep is None else remat_graph(loss, context.weights, keep)
@@ -64,6 +70,7 @@ def _keep_only_small_residuals(loss: Graph, context: Context) -> Graph:
 
 
 BEFORE_DIFFERENTIATION: list[tuple[str, Pass]] = [
+    ("fuse attention", _fuse_attention),
     ("remat", _remat),
     ("keep only small residuals", _keep_only_small_residuals),
 ]

@@ -7,11 +7,15 @@ from typing import Any
 import jax
 import optax
 
+from optaxext._attention.choice import Target
+from optaxext._attention.fusion import AttentionSite, fuse_graph
 from optaxext._program.costs import compiled_bytes
+from optaxext._program.graph import Graph
 from optaxext._step.arguments import Adapter
 from optaxext._step.holders import HeldArray, largest_arrays
 from optaxext._step.pipeline import Outcome
 from optaxext._step.step import TrainStep
+from optaxext._step.tracing import Call
 from optaxext._tree.paths import quote_paths
 
 
@@ -42,6 +46,8 @@ class StepReport:
         largest: The temporaries that hold the peak, largest first, each with its `shape`, `bytes` and `what` it is.
             This is our estimate, and not the compiler's.
         measures: What `memory_limit` did and the arithmetic that it adds, in sentences.
+        attention: Each place in the source that computes attention: `where` it is, its `kernel` and the `reason`. The
+            kernel is "cudnn", "splash", "blocks", or None if it runs as written. Empty with `fuse_attention=False`.
     """
 
     param_bytes: int
@@ -53,6 +59,7 @@ class StepReport:
     after_backward: dict[str, str]
     largest: tuple[HeldArray, ...] = ()
     measures: tuple[str, ...] = ()
+    attention: tuple[AttentionSite, ...] = ()
 
     def __str__(self) -> str:
         sizes = {"Parameters": self.param_bytes, "Optimizer state": self.state_bytes, "Temporaries": self.temp_bytes}
@@ -67,7 +74,7 @@ class StepReport:
         for reason in dict.fromkeys(self.after_backward.values()):
             first, *others = (path for path, own in self.after_backward.items() if own == reason)
             lines.append(f"{first} {reason}" + (f" The same holds for {quote_paths(others)}." if others else ""))
-        lines += self.measures
+        lines += [*map(str, self.attention), *self.measures]
         if self.largest:
             lines += [
                 "The largest temporaries at the peak, by our estimate:",
@@ -122,7 +129,20 @@ def describe_step(
         after_backward=dict(outcome.after_backward),
         largest=largest_arrays(traced.jaxpr, call),
         measures=plan.sentences if plan else (),
+        attention=_attention_sites(call),
     )
+
+
+def _attention_sites(call: Call) -> tuple[AttentionSite, ...]:
+    if call.attention_device is None:
+        return ()
+
+    def loss(*flat: Any) -> list[Any]:
+        own = call.on(flat)
+        return jax.tree.leaves(own.output(own.params))
+
+    graph = Graph.of(jax.make_jaxpr(loss)(*map(jax.typeof, jax.tree.leaves(call.traced))))
+    return fuse_graph(graph, Target(call.attention_device))[1]
 
 
 def _bytes_on_one_device(tree: Any, shardings: Any) -> int:

@@ -1,4 +1,4 @@
-"""The function transformations that save memory, for any loss and any trainer."""
+"""The function transformations that save memory and time, for any loss and any trainer."""
 
 import functools
 import warnings
@@ -9,6 +9,8 @@ import jax
 import numpy as np
 
 from optaxext._advice.mistakes import SetupWarning
+from optaxext._attention.choice import Target
+from optaxext._attention.fusion import fuse_graph
 from optaxext._program.graph import Graph
 from optaxext._rewrite.remat import remat_graph
 from optaxext._rewrite.tiled_call import call_tiled, can_be_tiled
@@ -85,6 +87,40 @@ def remat_layers(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]
         A function with the arguments and results of `fn`.
     """
     return transformed(fn, lambda graph, count, arrays: remat_graph(graph, set(graph.inputs[:count])).run(*arrays))
+
+
+def fuse_attention(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """`fn`, running its attention fused, so that the scores never exist whole and masked blocks cost nothing.
+
+    `train_step` does this by itself. Use this function for evaluation, and where a trainer owns the step. Values and
+    gradients stay the same up to rounding, and dropout's bits exactly. What is not proved to be attention stays as it
+    is, and so do short sequences. Like `jax.custom_vjp`, the result cannot be differentiated in forward mode.
+
+    ```python
+    import jax, jax.numpy as jnp, optaxext as ox
+
+    def attend(queries, keys, values):
+        scores = jnp.where(jnp.tri(len(keys), dtype=bool), queries @ keys.T / 4, -jnp.inf)
+        return jax.nn.softmax(scores) @ values
+
+    x = jnp.ones((1024, 16))
+    mixed = jax.jit(ox.fuse_attention(attend))(x, x, x)  # the scores would take 4 MiB
+    ```
+
+    Args:
+        fn: Any function. Its arrays are traced, and its other arguments are passed as they are. What it does to the
+            variables of an NNX object among them is kept.
+
+    Returns:
+        A function with the arguments and results of `fn`.
+    """
+
+    def run(graph: Graph, _: int, arrays: list[Any]) -> Sequence[Any] | None:
+        # Under a trace the device is not known, so the kernel is that of the default one, with blocks for any other.
+        fused, _sites = fuse_graph(graph, Target(jax.local_devices()[0], is_certain=False))
+        return None if fused is graph else fused.run(*arrays)
+
+    return transformed(fn, run)
 
 
 def transformed(fn: Callable[Arguments, Result], run: Run) -> Callable[Arguments, Result]:

@@ -1,0 +1,163 @@
+"""What a model does to each attention score, apart from the shapes that it does it in.
+
+A formula is an expression of elementwise ops. Its arrays only need to broadcast, so the same formula serves a block of
+the scores, and the bounds from which hidden blocks are found. Equal formulas are one object, so all layers of a model
+share their kernel.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.random import threefry2x32_p
+
+# The names of the formulas that are no primitive of JAX's, and what their `detail` is.
+ARGUMENT = "argument"  # the product, or in a derivative rule an operand; its number
+SIDE = "side"  # another array that the scores read, such as a mask; its number
+CONSTANT = "constant"  # its bytes
+CAST = "cast"
+BITS = "bits"  # Threefry's bits, from the two halves of a key and a position
+CUSTOM = "custom"  # a function with its own derivative; the formulas of its value and of its tangent
+# These are not elementwise. They only serve to recognise a softmax, and are never evaluated.
+ROW_MAX, ROW_SUM, WITH_SINK, MIX = "row max", "row sum", "with sink", "mix"
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Formula:
+    """An op on other formulas. Make one with `formula`.
+
+    Attributes:
+        name: That of a primitive, or one of this module's.
+        operands: What it reads.
+        dtype: The type that the model gave its result.
+        detail: For a primitive, that primitive and its parameters.
+        is_score: Whether it depends on the product.
+        along_keys: Whether it can differ between the keys of one query.
+    """
+
+    name: str
+    operands: tuple["Formula", ...]
+    dtype: np.dtype
+    detail: Any
+    is_score: bool
+    along_keys: bool
+
+    def parts(self) -> Iterator["Formula"]:
+        """This formula and all within it, each once."""
+        seen, pending = {self}, [self]
+        while pending:
+            yield (part := pending.pop())
+            unseen = [operand for operand in dict.fromkeys(part.operands) if operand not in seen]
+            seen.update(unseen)
+            pending += unseen
+
+    def sides(self) -> list[int]:
+        return sorted(part.detail for part in self.parts() if part.name == SIDE)
+
+    def with_operand(self, old: "Formula", new: "Formula") -> "Formula":
+        operands = [new if operand is old else operand for operand in self.operands]
+        return formula(self.name, operands, self.dtype, self.detail)
+
+    def uncast(self) -> "Formula":
+        """This formula without the casts around it that only change its precision."""
+        is_precision = self.name == CAST and is_real(self.dtype) and is_real(self.operands[0].dtype)
+        return self.operands[0].uncast() if is_precision else self
+
+    def equals(self, number: float) -> bool:
+        return self.name == CONSTANT and float(self.number) == number
+
+    @property
+    def number(self) -> Any:
+        """The value of a constant."""
+        return np.frombuffer(self.detail, self.dtype)[0]
+
+
+_interned = functools.cache(Formula)
+
+
+def formula(name: str, operands: Sequence[Formula], dtype: Any, detail: Hashable = None) -> Formula:
+    is_score = any(operand.is_score for operand in operands)
+    along_keys = name not in (ROW_MAX, ROW_SUM, MIX) and any(operand.along_keys for operand in operands)
+    return _interned(name, tuple(operands), np.dtype(dtype), detail, is_score, along_keys)
+
+
+def argument(dtype: Any, number: int = 0) -> Formula:
+    return _interned(ARGUMENT, (), np.dtype(dtype), number, True, True)
+
+
+def side(number: int, dtype: Any, along_keys: bool) -> Formula:
+    return _interned(SIDE, (), np.dtype(dtype), number, False, along_keys)
+
+
+def constant(value: Any, dtype: Any) -> Formula:
+    return formula(CONSTANT, (), dtype, np.asarray(value, dtype).tobytes())
+
+
+def cast(operand: Formula, dtype: Any) -> Formula:
+    if operand.name == CONSTANT and is_real(np.dtype(dtype)):
+        with np.errstate(over="ignore"):  # a fill may be too large for float16
+            return constant(operand.number, dtype)
+    return operand if operand.dtype == dtype else formula(CAST, [operand], dtype)
+
+
+def primitive_formula(primitive: Any, operands: Sequence[Formula], dtype: Any, params: Mapping[str, Any]) -> Formula:
+    return formula(primitive.name, operands, dtype, (primitive, tuple(params.items())))
+
+
+def op_formula(function: Callable[..., Any], operands: Sequence[Formula]) -> Formula:
+    """For a function of `lax` that is one primitive."""
+    (equation,) = jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct((), operand.dtype) for operand in operands)).eqns
+    return primitive_formula(equation.primitive, operands, equation.outvars[0].aval.dtype, equation.params)
+
+
+def is_real(dtype: Any) -> bool:
+    """Whether this is a float of 16 bits or more. To cast to a narrower one is to quantise."""
+    return bool(jnp.issubdtype(dtype, jnp.floating)) and dtype.itemsize >= 2
+
+
+def evaluate(root: Formula, arguments: Sequence[Any], sides: Sequence[Any] | Mapping[int, Any]) -> jax.Array:
+    """The value of `root`. All that depends on the `arguments` is computed in their type, and not rounded to the
+    model's, so that the backward pass finds the forward one's scores again."""
+
+    @functools.cache
+    def value(part: Formula) -> Any:
+        if part.name == ARGUMENT:
+            return arguments[part.detail]
+        if part.name == SIDE:
+            return sides[part.detail]
+        if part.name == CONSTANT:
+            return jnp.asarray(part.number)
+        operands = [value(operand) for operand in part.operands]
+        if part.name == CAST:
+            return operands[0].astype(arguments[0].dtype if part.is_score and is_real(part.dtype) else part.dtype)
+        if part.is_score:
+            operands = [_widened(operand, arguments[0].dtype) for operand in operands]
+        return _apply(part, jnp.broadcast_arrays(*operands))
+
+    return value(root)
+
+
+def _widened(array: jax.Array, dtype: Any) -> jax.Array:
+    return array.astype(dtype) if jnp.issubdtype(array.dtype, jnp.floating) else array
+
+
+def _apply(part: Formula, operands: Sequence[jax.Array]) -> jax.Array:
+    if part.name == BITS:
+        high, low = threefry2x32_p.bind(*operands[:2], jnp.zeros_like(operands[2]), operands[2])
+        return lax.convert_element_type(high ^ low, part.dtype)
+    if part.name == CUSTOM:
+        value, tangent = part.detail
+
+        @jax.custom_jvp
+        def function(*own: jax.Array) -> jax.Array:
+            return evaluate(value, own, ())
+
+        function.defjvp(lambda own, tangents: (function(*own), evaluate(tangent, [*own, *tangents], ())))
+        return function(*operands)
+    primitive, params = part.detail
+    return primitive.bind(*operands, **dict(params))

@@ -1,0 +1,179 @@
+"""The pass that replaces each attention in a program, and in those of its loops and calls, by a kernel.
+
+It comes before differentiation, since a kernel has its own derivative.
+"""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax import lax
+
+from optaxext._advice.mistakes import SetupWarning
+from optaxext._attention.blocks import sharded_like
+from optaxext._attention.choice import Choice, Target, choose_kernel
+from optaxext._attention.layouts import Unsupported, runs_along
+from optaxext._attention.matching import USED_ELSEWHERE, Match, match_region
+from optaxext._attention.reading import Scope
+from optaxext._attention.tracking import Region, find_regions, sums_exponentials
+from optaxext._program import calls, versions
+from optaxext._program.blocks import on_mesh_of
+from optaxext._program.costs import device_bytes
+from optaxext._program.graph import Graph, Op, Value
+
+_FRAMEWORKS = frozenset({"equinox", "flax", "haiku", "jax", "jaxtyping", "keras", "optaxext"})
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionSite:
+    """A place in the source that computes attention.
+
+    Attributes:
+        where: Its file and line.
+        kernel: "cudnn", "splash", "blocks", or None if it runs as it is written.
+        reason: Why.
+    """
+
+    where: str
+    kernel: str | None
+    reason: str
+
+    def __str__(self) -> str:
+        return f"Attention at {self.where}: {self.kernel or 'as written'}. {self.reason}"
+
+
+def fuse_graph(graph: Graph, target: Target) -> tuple[Graph, tuple[AttentionSite, ...]]:
+    """The graph with its attention fused, which is `graph` itself if there is none to fuse, and what was found."""
+    sites: list[AttentionSite] = []
+    try:
+        fused = _Fusion(target, sites).fused(graph, Scope({}, set()))
+        if any(
+            site.reason == USED_ELSEWHERE for site in sites
+        ):  # a loop or a call may return weights that nobody reads
+            sites.clear()
+            live = Graph.of(versions.without_dead_code(graph.jaxpr()), graph.inputs)
+            fused = _Fusion(target, sites).fused(live, Scope({}, set()))
+        graph = graph if fused is None else Graph.traced(fused.run, graph.inputs)
+    except Exception as error:  # JAX keeps adding types and primitives, and the model as it was written is right
+        reason = f"It could not be fused ({type(error).__name__}: {error})."
+        warnings.warn(f"Attention runs as it is written. {reason} Please report this.", SetupWarning, stacklevel=2)
+        sites = [AttentionSite(site.where, None, reason) for site in sites]
+    return graph, tuple(dict.fromkeys(sites))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Fusion:
+    """Its new ops are functions, which are traced at the end, inside the loops and meshes that they belong to."""
+
+    target: Target
+    sites: list[AttentionSite]
+
+    def fused(self, graph: Graph, outer: Scope) -> Graph | None:
+        """None if nothing changes. The result may read values of the `outer` programs."""
+        if not _may_attend(graph.ops):
+            return None
+        graph = calls.inline_jits(graph)
+        graph = graph.rebuilt(graph.ops)
+        arguments = [value for value in graph.inputs if value not in outer.producers and value.constant is None]
+        scope = Scope({**outer.producers, **graph.producers}, graph.descendants([*outer.varying, *arguments]))
+
+        replaced: dict[Op, Op] = {}
+        for op in graph.ops:
+            if sums_exponentials(graph, op) and (new := self._attention(graph, op, scope)):
+                replaced[graph.producers[new.outputs[0]]] = new
+            elif calls.programs(op) and (new := self._with_fused_programs(op, scope)):
+                replaced[op] = new
+        return graph.rebuilt([replaced.get(op, op) for op in graph.ops]) if replaced else None
+
+    def _attention(self, graph: Graph, total: Op, scope: Scope) -> Op | None:
+        refusals = []
+        for region in find_regions(graph, total):
+            try:
+                match = match_region(region, graph, scope)
+                _check_sharding(region, match, graph)
+            except Unsupported as reason:
+                refusals.append(AttentionSite(_source_line(region.product), None, str(reason)))
+                continue
+            values = [*(operand.value for operand in match.operands), *region.layouts]
+            choice = choose_kernel(match, self.target, any(device_bytes(value) < value.nbytes for value in values))
+            self.sites.append(AttentionSite(_source_line(region.product), choice.kernel, choice.reason))
+            inputs = tuple(operand.value for operand in match.operands)
+            return Op("attention", inputs, (match.result,), functools.partial(_attend, match, choice, region.product))
+        self.sites.extend(refusals[:1])
+        return None
+
+    def _with_fused_programs(self, op: Op, scope: Scope) -> Op | None:
+        if op.name in ("custom_jvp_call", "custom_vjp_call") or not _may_attend([op]):
+            return None  # to rebuild such a call would lose its derivative
+        programs, changed = [], False
+        for at, program in enumerate(calls.programs(op)):
+            # A mask is often made outside the loop over the layers. So a program reads such operands where they are.
+            program = program.applied(_visible_inputs(op, at, program))
+            fused = self.fused(program, scope)
+            programs.append(fused or program)
+            changed |= fused is not None
+        if not changed:
+            return None
+        read = [value for program in programs for value in Graph.around(program.ops, program.results).inputs]
+        own = {value for program in programs for value in program.inputs}
+        inputs = (*op.inputs, *(value for value in dict.fromkeys(read) if value not in own))
+        return Op(op.name, inputs, op.outputs, functools.partial(_run_programs, op, programs, inputs), {}, op.effects)
+
+
+def _may_attend(ops: Sequence[Op]) -> bool:
+    return {"dot_general", "exp", "reduce_sum"} <= {each.name for op in ops for each in calls.nested_ops(op)}
+
+
+def _visible_inputs(op: Op, index: int, program: Graph) -> list[Value]:
+    """For each input of a program, the op's own operand if it is the same array in every iteration."""
+    if op.name == "scan":
+        count = calls.scan_parts(op)[0]
+    else:
+        count = len(program.inputs) if op.name == "cond" or calls.remat_of(op) else 0
+    operands = [op.inputs[place] for place in calls.operand_places(op, index)]
+    return [*operands[:count], *(value.fresh() for value in program.inputs[count:])]
+
+
+def _run_programs(op: Op, programs: Sequence[Graph], inputs: Sequence[Value], *arguments: Any) -> Sequence[Any]:
+    count = len(op.inputs)
+
+    def run(program: Graph, *own: Any) -> list[Any]:
+        return Graph([*program.inputs, *inputs[count:]], program.ops, program.results).run(*own, *arguments[count:])
+
+    functions = [functools.partial(run, program) for program in programs]
+    if op.name == versions.TILED_CALL:
+        return op.run(arguments, jaxpr=jax.make_jaxpr(functions[0])(*arguments))
+    return calls.run_programs(op, functions, arguments[:count])
+
+
+def _attend(match: Match, choice: Choice, product: Op, *arrays: Any) -> list[jax.Array]:
+    aval = match.result.aval
+    with product.source(), on_mesh_of(aval), jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        result = sharded_like(aval, match.restored(choice.attend(match.kernel_operands(arrays))))
+        missing = tuple(sorted(aval.manual_axis_type.varying - jax.typeof(result).manual_axis_type.varying))
+        return [lax.pcast(result, missing, to="varying") if missing else result]
+
+
+def _check_sharding(region: Region, match: Match, graph: Graph) -> None:
+    """A block of a sharded sequence would have to be fetched from another device."""
+    sequences = [*match.operands[0].axes[-2], *match.operands[1].axes[-2]]
+    for value, layout in region.layouts.items():
+        op = graph.producers[value]
+        sharding = op.params["sharding"] if op.name == "sharding_constraint" else value.aval.sharding
+        for names, axis in zip(getattr(sharding, "spec", ()), layout, strict=False):
+            if isinstance(names, str | tuple) and runs_along(((axis or ())[:1],), sequences):
+                raise Unsupported("Its queries or keys are split between devices along the sequence.")
+
+
+def _source_line(op: Op) -> str:
+    """The innermost line that is not a framework's, so that two calls of one library function are two places."""
+    traceback = op.equation.source_info.traceback
+    for frame in traceback.frames if traceback else ():
+        path = Path(frame.file_name)
+        if not any(parent.name in _FRAMEWORKS and (parent / "__init__.py").exists() for parent in path.parents):
+            return f"{path.name}:{frame.line_num}"
+    return "an unknown line"

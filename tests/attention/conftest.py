@@ -1,0 +1,1 @@
+from tests.step.conftest import promotion, verified_passes  # noqa: F401
