@@ -119,7 +119,9 @@ def _is_differentiated(arrays: Sequence[jax.Array]) -> jax.Array:
     return jnp.array(False)
 
 
-_is_differentiated.defjvp(lambda primals, tangents: (jnp.array(True), np.zeros((), jax.dtypes.float0)))
+@_is_differentiated.defjvp
+def _with_tangents(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    return jnp.array(True), np.zeros((), jax.dtypes.float0)
 
 
 def _if_on(device: Any, attend: Attend, otherwise: Attend, operands: Sequence[jax.Array]) -> jax.Array:
