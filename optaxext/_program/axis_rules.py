@@ -17,7 +17,7 @@ from optaxext._program.blocks import Block
 from optaxext._program.calls import KERNEL
 from optaxext._program.graph import Op
 from optaxext._program.indexing_rules import AxisMapping
-from optaxext._program.marks import DECIDED, MARK
+from optaxext._program.marks import DECIDED, DECIDED_BITS, MARK
 
 Mappings = Callable[[Op], Iterator[AxisMapping]]
 Run = Callable[[Op, AxisMapping, Block, Sequence[Any]], Sequence[Any]]
@@ -169,6 +169,12 @@ def _convolution(op: Op) -> Iterator[AxisMapping]:
     yield from [{0: image[1], 1: kernel[1]}] * whole_features
 
 
+def _packing(op: Op) -> Iterator[AxisMapping]:
+    for axis, size in enumerate(op.inputs[0].shape):
+        if axis != op.params["axis"] or size % 8 == 0:
+            yield {0: axis, 1: axis}
+
+
 def _kernel(op: Op) -> Iterator[AxisMapping]:
     """All axes but the last two are batch axes, along which an operand may be broadcast."""
     for axis in range(len(op.outputs[0].shape) - 2):
@@ -225,6 +231,7 @@ RULES: dict[str, AxisRule] = {
     **dict.fromkeys(
         ["reduce_window_max", "reduce_window_min", "reduce_window_sum", "select_and_scatter_add"], AxisRule(_window)
     ),
+    DECIDED_BITS: AxisRule(_packing),
     KERNEL: AxisRule(_kernel),
     "broadcast_in_dim": AxisRule(_broadcast, _resizing("shape")),
     "concatenate": AxisRule(_along("dimension")),

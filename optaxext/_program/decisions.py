@@ -24,12 +24,13 @@ import numpy as np
 from optaxext._program import calls
 from optaxext._program.axis_rules import COPIES, ELEMENTWISE
 from optaxext._program.graph import Graph, Op, Value
-from optaxext._program.marks import DECIDED, MARK
+from optaxext._program.marks import DECIDED, DECIDED_BITS, MARK
 
 SEALED_ONCE = "optaxext_decide_once"  # the name of a call that compares an array with some of its own entries
+LABELS = frozenset({DECIDED, DECIDED_BITS})
 ORDERS = frozenset({"approx_top_k", "argmax", "argmin", "sort", "top_k"})
 
-_COMPARISONS = frozenset({"eq", "eq_to", "ge", "gt", "le", "le_to", "lt", "lt_to", "ne"})
+COMPARISONS = frozenset({"eq", "eq_to", "ge", "gt", "le", "le_to", "lt", "lt_to", "ne"})
 _ROUNDINGS = frozenset({"ceil", "floor", "round", "sign"})
 _CASTS = frozenset({"bitcast_convert_type", "convert_element_type"})
 _SAME_NUMBERS = COPIES | {"broadcast_in_dim", "pvary", "stop_gradient", DECIDED, MARK}
@@ -61,7 +62,7 @@ def is_float(value: Value) -> bool:
 
 def jumps(op: Op) -> bool:
     """Whether the last bit of an operand can change a result of this primitive by a whole step."""
-    if op.name in _COMPARISONS:
+    if op.name in COMPARISONS:
         return is_float(op.inputs[0]) and op.inputs[0] is not op.inputs[1]
     if op.name in _CASTS:
         return is_float(op.inputs[0]) and not jnp.issubdtype(op.outputs[0].aval.dtype, jnp.inexact)
@@ -70,7 +71,7 @@ def jumps(op: Op) -> bool:
 
 def runs_once(op: Op) -> bool:
     """Whether `op` holds a decision that an earlier pass has found may not be made again."""
-    return any(each.name == DECIDED or each.params.get("name") == SEALED_ONCE for each in calls.nested_ops(op))
+    return any(each.name in LABELS or each.params.get("name") == SEALED_ONCE for each in calls.nested_ops(op))
 
 
 def find_unsteady(graph: Graph, known: Collection[Value] = ()) -> set[Value]:
@@ -94,10 +95,15 @@ def is_decision(graph: Graph, op: Op, unsteady: Collection[Value]) -> bool:
     """Whether `op` jumps on a value that may round otherwise, so that its result has to be stored."""
     if not jumps(op) or not any(value in unsteady for value in op.inputs):
         return False
-    if op.name not in _COMPARISONS:
+    if op.name not in COMPARISONS:
         return True
     for value, other in (op.inputs, op.inputs[::-1]):
         if _is_infinite(graph, other) or (other not in unsteady and _needs_guard(graph, value)):
+            return False
+    operands = {origin_of(graph, value) for value in op.inputs}
+    for user in graph.users.get(op.inputs[0], ()):
+        is_difference = user.name == "sub" and {origin_of(graph, value) for value in user.inputs} == operands
+        if is_difference and _needs_guard(graph, user.outputs[0]):
             return False
     return True
 
@@ -143,11 +149,11 @@ def find_mixing(graph: Graph, op: Op, is_recomputed: Callable[[Value], bool] = l
     return Mixing(tuple(sources), tuple(ops), any(map(_selects, ops[:-1])))
 
 
-def verify_decisions(graph: Graph) -> None:
-    """Raises if the loops over tiles repeat a stored decision, or give an op that jumps two roundings of one value."""
+def verify_decisions(graph: Graph, before: Graph) -> None:
+    """Raises if the loops added since `before` repeat a stored decision, or give an op two roundings of one value."""
     runs: collections.Counter[Op] = collections.Counter()
     for op in graph.ops:
-        runs.update(op.params["ops"] if op.name == calls.TILES else [op])
+        runs.update(op.params["ops"] if op.name == calls.TILES and op not in before.positions else [op])
     repeated = {value for op, count in runs.items() if count > 1 for value in op.outputs}
     flat = Graph(graph.inputs, runs, graph.results)
     for op, count in runs.items() if repeated else ():
@@ -238,9 +244,19 @@ def _ends_ties(graph: Graph, op: Op) -> bool:
     maker = graph.producers.get(origin_of(graph, op.inputs[0])) if op.inputs else None
     if op.name == "exp":  # a softmax subtracts its maximum only to keep from overflowing
         return maker is not None and maker.name == "sub"
+    if op.name in ("add", "sub"):  # the shift has cancelled in a log-sum-exp and in a log-softmax
+        return any(_is_log_of_sum(graph, value) for value in op.inputs)
     if op.name == "reduce_sum":  # a sum under a mask may pick one entry, such as the label's
         return maker is None or not _is_masking(graph, maker)
     return False
+
+
+def _is_log_of_sum(graph: Graph, value: Value) -> bool:
+    names = []
+    while len(names) < 3 and (op := graph.producers.get(origin_of(graph, value))) is not None and op.inputs:
+        names.append(op.name)
+        value = op.inputs[0]
+    return names in (["log", "reduce_sum", "exp"], ["log", "abs", "reduce_sum"])
 
 
 def _is_masking(graph: Graph, op: Op) -> bool:

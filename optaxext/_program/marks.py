@@ -6,10 +6,11 @@ from collections.abc import Hashable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-MARK, DECIDED = "optaxext_mark", "optaxext_decided"
+MARK, DECIDED, DECIDED_BITS = "optaxext_mark", "optaxext_decided", "optaxext_decided_bits"
 
 
 class Label(enum.Enum):
@@ -50,3 +51,24 @@ _decided_p.def_abstract_eval(lambda value: value)
 mlir.register_lowering(_decided_p, lambda ctx, value: [value])
 ad.primitive_jvps[_decided_p] = lambda primals, tangents: (decided(primals[0]), tangents[0])
 batching.primitive_batchers[_decided_p] = lambda values, axes: (decided(values[0]), axes[0])
+
+
+def decided_bits(mask: Any, axis: int) -> Any:
+    """Like `decided`, and packs `mask` along `axis`. As one op, that joins the loop which makes the mask."""
+    return _bits_p.bind(mask, axis=axis)
+
+
+def _packed_type(mask: Any, axis: int) -> Any:
+    shape = (*mask.shape[:axis], -(-mask.shape[axis] // 8), *mask.shape[axis + 1 :])
+    return mask.update(shape=shape, dtype=jnp.dtype(jnp.uint8))
+
+
+def _batched_bits(masks: Any, batch_axes: Any, axis: int) -> tuple[Any, int]:
+    return decided_bits(masks[0], axis + (batch_axes[0] <= axis)), batch_axes[0]
+
+
+_bits_p = Primitive(DECIDED_BITS)
+_bits_p.def_impl(jnp.packbits)
+_bits_p.def_abstract_eval(_packed_type)
+mlir.register_lowering(_bits_p, mlir.lower_fun(jnp.packbits, multiple_results=False))
+batching.primitive_batchers[_bits_p] = _batched_bits

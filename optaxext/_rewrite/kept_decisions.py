@@ -5,7 +5,7 @@ of its winners, and a rounding as its result. What the backward pass does not re
 """
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -14,9 +14,10 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 from optaxext._program import calls
-from optaxext._program.decisions import find_unsteady, is_decision, is_float, origin_of
+from optaxext._program.decisions import COMPARISONS, LABELS, find_unsteady, is_decision, is_float, jumps, origin_of
+from optaxext._program.equality import value_key
 from optaxext._program.graph import Function, Graph, Op, Value
-from optaxext._program.marks import DECIDED, decided
+from optaxext._program.marks import decided, decided_bits
 
 DECISION = "optaxext decision"  # the name by which a checkpoint's policy saves it
 
@@ -26,7 +27,7 @@ _LEAST_PACKED = 1024  # a smaller mask is not worth the ops that pack it
 
 def keep_decisions(graph: Graph, unsteady_inputs: Collection[Value] = ()) -> Graph:
     """Returns the same function, with each decision on a value that may round otherwise labelled."""
-    inlined = calls.inline_jits(graph)
+    inlined = _merge_comparisons(calls.inline_jits(graph))
     unsteady, differentiated = find_unsteady(inlined, unsteady_inputs), _differentiated(inlined)
     changed: dict[Op, list[Op]] = {}
     for op in inlined.ops:
@@ -55,21 +56,19 @@ def _keeping(graph: Graph, op: Op, unsteady: Collection[Value], differentiated: 
     return _top_k if op.name in ("top_k", "approx_top_k") else _results
 
 
-def _inside_programs(op: Op, unsteady: Collection[Value]) -> list[Op] | None:
-    def kept(program: Graph) -> Graph:
-        return keep_decisions(program, _unsteady_inputs(op, program, unsteady))
-
-    is_unchanged = []
+def _inside_programs(op: Op, unsteady: Collection[Value]) -> list[Op]:
+    """Returns `op` with the decisions in its programs labelled, or nothing if none of their ops could be one."""
+    if not any(jumps(each) or each.name in _EXTREMES for each in calls.nested_ops(op)):
+        return []
+    changes = []
 
     def change(program: Graph) -> Function:
-        new = kept(program)
-        is_unchanged.append(new is program)
+        new = keep_decisions(program, _unsteady_inputs(op, program, unsteady))
+        changes.append(new is not program)
         return new.run
 
-    if op.name != "shard_map" and all(kept(program) is program for program in calls.programs(op)):
-        return None
-    ops = calls.with_programs(op, change)  # a shard_map's program can be traced only inside it
-    return None if all(is_unchanged) else ops
+    ops = calls.with_programs(op, change)
+    return ops if any(changes) else []
 
 
 def _unsteady_inputs(op: Op, program: Graph, unsteady: Collection[Value]) -> set[Value]:
@@ -98,13 +97,21 @@ def _decides_inside(op: Op, unsteady: Collection[Value]) -> bool:
 
 def _is_labelled(graph: Graph, op: Op) -> bool:
     """Whether this pass has been here before, as in `tile(remat_layers(fn))`."""
-    while len(users := [user for value in op.outputs for user in graph.users.get(value, ())]) == 1:
-        op = users[0]
-        if op.name == DECIDED:
-            return True
-        if any(map(is_float, op.outputs)):
-            break
-    return False
+    return any(user.name in LABELS for value in op.outputs for user in graph.users.get(value, ()))
+
+
+def _merge_comparisons(graph: Graph) -> Graph:
+    """Makes a comparison that is written twice, as in an ELU, only once."""
+    first: dict[Hashable, Op] = {}
+
+    def visit(op: Op) -> Graph | None:
+        if op.name not in COMPARISONS:
+            return None
+        operands = (value if value.constant is None else value_key(value.constant) for value in op.inputs)
+        earlier = first.setdefault((op.name, op.outputs[0].aval, *operands), op)
+        return None if earlier is op else Graph([], [], earlier.outputs)
+
+    return graph.expanded(visit)
 
 
 def _differentiated(graph: Graph) -> set[Value]:
@@ -112,8 +119,12 @@ def _differentiated(graph: Graph) -> set[Value]:
     reached = set(filter(is_float, graph.results))
     for op in reversed(graph.ops):
         if op.name != "stop_gradient" and not reached.isdisjoint(op.outputs):
-            reached.update(value for value in op.inputs if jnp.issubdtype(value.aval.dtype, jnp.inexact))
+            reached.update(value for value in op.inputs if is_float(value) or _is_complex(value))
     return reached
+
+
+def _is_complex(value: Value) -> bool:
+    return hasattr(value.aval, "dtype") and bool(jnp.issubdtype(value.aval.dtype, jnp.complexfloating))
 
 
 def _shifts_a_softmax(graph: Graph, extreme: Op) -> bool:
@@ -126,12 +137,15 @@ def _shifts_a_softmax(graph: Graph, extreme: Op) -> bool:
     return False
 
 
-def _kept(array: Any) -> Any:
+def _kept(array: Any, whole_axes: Sequence[int] = ()) -> Any:
+    """Labels `array`. A mask is packed along an axis that tiles can still split, or else one of the `whole_axes`."""
     kind = jax.typeof(array)
-    if kind.dtype != bool or kind.size < _LEAST_PACKED or kind.shape[-1] < 8 or kind.sharding.spec[-1]:
+    axes = [axis for axis, size in enumerate(kind.shape) if size >= 8 and not kind.sharding.spec[axis]]
+    if kind.dtype != bool or kind.size < _LEAST_PACKED or not axes:
         return checkpoint_name(decided(array), DECISION)
-    bits = _kept(jnp.packbits(array, axis=-1))
-    return jnp.unpackbits(bits, axis=-1, count=kind.shape[-1]).astype(bool)
+    axis = max(axes, key=lambda axis: (kind.shape[axis] % 8 == 0, axis in whole_axes, axis))
+    bits = checkpoint_name(decided_bits(array, axis), DECISION)
+    return jnp.unpackbits(bits, axis, count=kind.shape[axis]).astype(bool)
 
 
 def _results(op: Op, *operands: Any) -> list[Any]:
@@ -146,17 +160,21 @@ def _top_k(op: Op, array: Any) -> list[Any]:
 
 
 def _sort(op: Op, *arrays: Any) -> list[Any]:
-    axis, keys = op.params["dimension"], lax.stop_gradient(arrays[: op.params["num_keys"]])
-    spec = jax.typeof(keys[0]).sharding.spec
-    positions = lax.broadcasted_iota(jnp.int32, keys[0].shape, axis, out_sharding=spec if any(spec) else None)
-    order = _kept(lax.sort([*keys, positions], axis, op.params["is_stable"], len(keys))[-1])
-    return [jnp.take_along_axis(array, order, axis, mode="promise_in_bounds") for array in arrays]
+    """As in `_top_k`, what has a gradient is looked up in the stored order."""
+    axis, kind = op.params["dimension"], jax.typeof(arrays[0])
+    spec = kind.sharding.spec if any(kind.sharding.spec) else None
+    positions = lax.broadcasted_iota(jnp.int32, kind.shape, axis, out_sharding=spec)
+    *in_order, order = map(_kept, op.run([*lax.stop_gradient(arrays), positions]))
+    for at, array in enumerate(arrays):
+        if jnp.issubdtype(array.dtype, jnp.inexact):
+            in_order[at] = jnp.take_along_axis(array, order, axis, mode="promise_in_bounds")
+    return in_order
 
 
 def _extreme(op: Op, array: Any) -> list[Any]:
     axes, fixed = tuple(op.params["axes"]), lax.stop_gradient(array)
     (best,) = op.run([fixed])
-    return [_with_winners(axes, best, array, _kept(fixed == lax.expand_dims(best, axes)))]
+    return [_with_winners(axes, best, array, _kept(fixed == lax.expand_dims(best, axes), axes))]
 
 
 def _shift(op: Op, array: Any) -> list[Any]:

@@ -52,7 +52,7 @@ def tile_graph(graph: Graph, max_bytes: float, defers_terms: bool = False) -> Gr
             warn_of_failure(error.__cause__, error.op)
             graph = _with_op_left_whole(graph, error.op)
         else:
-            verify_decisions(tiled)
+            verify_decisions(tiled, graph)
             return tiled
 
 

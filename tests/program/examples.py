@@ -15,7 +15,7 @@ from jax.sharding import AxisType, NamedSharding
 import optaxext as ox
 from optaxext._kernels.dispatch import pallas_statistics
 from optaxext._math.matrix_sharding import _split_product_p
-from optaxext._program.marks import DECIDED, MARK, Label, decided, mark
+from optaxext._program.marks import DECIDED, DECIDED_BITS, MARK, Label, decided, decided_bits, mark
 from optaxext._tree.axes import layout_of
 
 SIDE = 6
@@ -184,6 +184,7 @@ EXAMPLES = {
     **{name: binary(getattr(lax, f"{name}_p").bind) for name in ("eq_to", "le_to", "lt_to")},
     **{name: binary(lambda x, y, name=name: getattr(lax, name)(x, y, x)) for name in ("fma", "fmuladd")},
     DECIDED: unary(decided),
+    DECIDED_BITS: lambda rng: (lambda x: decided_bits(x > 0.5, 1), floats(rng, (SIDE, 32, SIDE))),
     MARK: unary(lambda x: mark(x, Label.LOSS)),
     "acosh": unary(lambda x: lax.acosh(x + 1)),
     "adafactor_statistics": statistics,
