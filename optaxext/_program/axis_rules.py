@@ -26,8 +26,8 @@ _ELEMENTWISE = """
     abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp clz complex conj convert_element_type
     copy cos cosh digamma div eq eq_to erf erf_inv erfc exp exp2 expm1 floor fma fmuladd ge gt imag integer_pow
     is_finite layout_constraint le le_to lgamma log log1p log2 logistic lt lt_to max min mul mulhi name ne neg
-    nextafter not one_minus_square optaxext_nan_if_nonfinite or pmax pmin population_count pow psum psum_invariant
-    pvary real reduce_precision rem reshard round rsqrt select_n shift_left shift_right_arithmetic
+    nextafter not one_minus_square optaxext_nan_if_nonfinite optaxext_old_if_nan or pmax pmin population_count pow psum
+    psum_invariant pvary real reduce_precision rem reshard round rsqrt select_n shift_left shift_right_arithmetic
     shift_right_logical sign sin sinh split_product sqrt square stop_gradient sub tan tanh xla_metadata_value xor
 """
 ELEMENTWISE = frozenset([*_ELEMENTWISE.split(), MARK, DECIDED])

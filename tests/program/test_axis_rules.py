@@ -71,7 +71,8 @@ def test_a_block_is_read_and_written_at_its_own_entries(shards, start, size):
 
 
 def test_every_rule_has_an_example():
-    assert EXAMPLES.keys() | COLLECTIVES.keys() == RULES.keys() - {calls.KERNEL, "optaxext_nan_if_nonfinite"}
+    tested_elsewhere = {calls.KERNEL, "optaxext_nan_if_nonfinite", "optaxext_old_if_nan"}
+    assert (EXAMPLES.keys() | COLLECTIVES.keys()) - tested_elsewhere == RULES.keys() - tested_elsewhere
 
 
 @pytest.mark.parametrize(

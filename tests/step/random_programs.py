@@ -213,7 +213,7 @@ class Program:
 def forced_plan(measures):
     """A step under a memory limit takes `measures`, without the compiles of a search."""
     chosen = types.SimpleNamespace(plan=lambda: planner.Plan(measures, limit=1, peak_bytes=0))
-    with mock.patch.object(planner, "_Planner", lambda *_, **__: chosen):
+    with mock.patch.object(planner, "_Planner", return_value=chosen):
         yield
 
 
@@ -231,7 +231,7 @@ def check(program):
     params, tokens = program.arguments()
     with jax.enable_x64():
         wide = jax.tree.map(lambda leaf: leaf.astype(np.float64), params)
-        exact = jax.jit(jax.grad(program.loss), compiler_options=QUICK_COMPILER)(wide, tokens)
+        exact = jax.jit(jax.grad(program.loss), compiler_options=QUICK_COMPILER)(wide, tokens.astype(np.int32))
     error = relative_error(program.rewritten_gradients(params, tokens), exact)
     tolerance = 1e-4 if program.dtype == "float32" else 0.03
     if error <= tolerance:

@@ -1,6 +1,10 @@
 """Seeded random arithmetic, models and optimizer stacks give the plain step's results and side effects."""
 
 import functools
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -164,3 +168,34 @@ def test_the_compiler_confirms_a_random_programs_report(seed):
     except ValueError:
         report = report_of(loss, tx, stacked())
     assert (report.temp_bytes < 0.5 * report.param_bytes) == ("layers/kernel" in report.in_backward), report
+
+
+def run_as_users_do(*arguments, **variables):
+    """Runs Python with the default compiler, which this process has not, and returns what it prints."""
+    variables = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"} | variables
+    root = Path(__file__).parents[2]
+    done = subprocess.run([sys.executable, *arguments], env=variables, cwd=root, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize(("first", "count"), [(0, 10), pytest.param(0, 40, marks=pytest.mark.slow)])
+def test_random_programs_with_ops_that_jump_have_the_float64_gradient(first, count):
+    assert run_as_users_do("-m", "tests.step.random_programs", str(first), str(count)).count("right") == count
+
+
+LOWERING = """
+import hashlib, optax, optaxext as ox
+from tests.step.naive_models import MODELS
+
+loss, params, args = MODELS["scanned"]()
+tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(0.1))
+step = ox.train_step(loss, tx, memory_limit=1)
+_, plan, traced = step.described(params, tx.init(params), *args)
+print(plan.measures, hashlib.sha256(traced.lower().as_text().encode()).hexdigest())
+"""
+
+
+@pytest.mark.slow
+def test_the_lowered_step_is_the_same_in_every_process():
+    assert len({run_as_users_do("-c", LOWERING, PYTHONHASHSEED=seed) for seed in "12"}) == 1

@@ -1,4 +1,4 @@
-"""Tiles with unusual types, contexts and ops give the plain values, and an op that cannot be tiled costs only itself."""
+"""Unusual types, contexts and ops give the plain values under tiles, and one that fails costs only its region."""
 
 import functools
 import types
@@ -39,7 +39,12 @@ def test_any_type_of_token_finds_its_row_of_a_tiled_table(dtype, mode):
     limits = np.iinfo(dtype)
     tokens = np.array([0, 3, 127, limits.max, limits.max // 2 + 1, limits.min], dtype)
     params = weights([(min(limits.max + 1, 2**16) if mode == "fill" else 258, 2), (2, 64)])
-    assert run_both(jax.value_and_grad(ox.tile(loss, 2**13)), jax.value_and_grad(loss), params, tokens) < 1
+    wide = np.minimum(tokens.astype(np.int64), 2**30).astype(np.int32)  # JAX's own bounds overflow in eight bits
+
+    def plain(params, _):
+        return jax.value_and_grad(loss)(params, wide)
+
+    assert run_both(jax.value_and_grad(ox.tile(loss, 2**13)), plain, params, tokens) < 1
 
 
 @pytest.mark.parametrize("outside", [True, False])
@@ -133,7 +138,7 @@ def break_rule(monkeypatch, name):
 
 def test_a_rule_that_fails_costs_only_its_own_region(monkeypatch):
     break_rule(monkeypatch, "cos")
-    ours, plain = jax.grad(ox.tile(with_a_smaller_part, 2**14)), jax.grad(with_a_smaller_part)
+    ours, plain = map(jax.value_and_grad, (ox.tile(with_a_smaller_part, 2**14), with_a_smaller_part))
     with pytest.warns(ox.SetupWarning, match='a new parameter.*around one "cos" stay whole'):
         assert run_both(ours, plain, weights((4, 1024)), weights((256, 4))) < 0.3
 
@@ -190,7 +195,7 @@ def test_no_plan_offloads_where_a_gpu_reads_residuals_in_the_wrong_order(jaxlib,
         planner.Estimates, "of", lambda self, own: estimated.add(own.remat) or estimate(self, Measures())
     )
     kernels = weights((4, 8, 8))
-    step = ox.train_step(loss, SGD, memory_limit=3 * kernels.nbytes)
+    step = ox.train_step(loss, SGD, memory_limit=1)
     ox.describe_step(step, kernels, SGD.init(kernels), weights((4, 8)))
     assert (Keep.ON_HOST in estimated) == offloads
 
