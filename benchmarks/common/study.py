@@ -19,6 +19,8 @@ from optaxext.demo.data import CONTEXT, Corpus
 
 RESULTS = Path(__file__).parents[1] / "results"
 
+Measured = tuple[dict[str, dict[str, Any]], dict[str, bool]]  # a table's rows, and whether each target is met
+
 
 def make_run(graph: nnx.GraphDef, optimizer_at: Callable[[Any], optax.GradientTransformation]) -> Any:
     """A jitted `(params, batches, rates) -> (params, state)`, with one rate a micro-batch.
