@@ -1,4 +1,4 @@
-"""The modules in which release 2a3bd98 defined its states. A pickle names a class by its module."""
+"""The modules in which the first release of version 0.1.0 defined its states. A pickle names a class by its module."""
 
 import importlib
 import sys

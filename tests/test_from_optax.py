@@ -152,11 +152,12 @@ def test_other_axes_than_optaxs_are_warned_of_and_their_factors_estimated(monkey
     assert_close([moments.rows, moments.cols], [np.mean(grad**2, 2), np.mean(grad**2, 0)])
 
 
-def test_stored_factors_warn_only_where_another_cpu_could_have_swapped_them():
+def test_stored_factors_are_refused_only_where_another_cpu_could_have_swapped_them():
     params = {"conv": jnp.ones((4, 4, 3, 3)), "flax": jnp.ones((3, 3, 4, 4)), "square": jnp.ones((4, 4))}
     stored = through_flax(optax.adafactor(0.1, 4).init(params))
-    with pytest.warns(UserWarning, match='^"conv": Optax chooses between axes of equal length'):
+    with pytest.raises(ValueError, match=r'\n  "conv": Optax chooses between axes of equal length.*same_machine=True'):
         from_optax(stored, ox.presets.optax(0.1, 4).init(params))
+    from_optax(stored, ox.presets.optax(0.1, 4).init(params), same_machine=True)
 
 
 def test_an_injected_rate_that_the_loop_set_carries_over_and_a_warmup_is_not_repeated():

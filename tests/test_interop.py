@@ -3,7 +3,6 @@
 import copy
 import json
 import sys
-import warnings
 from pathlib import Path
 
 import jax
@@ -48,7 +47,7 @@ def distance_from_pytorch(run, tx, state, orders=None, recorded=RECORDED):
 def test_the_continued_run_follows_pytorch_and_a_fresh_state_does_not(name):
     run, tx = recipe(name)
     like = tx.init(arrays(run["params"]))
-    assert distance_from_pytorch(run, tx, ox.interop.from_torch(run["state_dict"], PATHS, like)) < 2e-4
+    assert distance_from_pytorch(run, tx, ox.interop.from_torch(run["state_dict"], PATHS, like, transpose=[])) < 2e-4
     assert distance_from_pytorch(run, tx, like) > 0.1
     assert "torch" not in sys.modules
 
@@ -71,16 +70,27 @@ def test_shapes_with_equal_axes_and_axes_of_1_follow_pytorch_in_any_order(name, 
     axes = {path: ox.Axes(rows=rows, cols=cols) for path, (rows, cols) in factored.items()}
     tx = getattr(ox.presets, run["preset"])(**run["options"], **({} if seed is None else {"axes": axes}))
     like = tx.init(arrays(run["params"], orders))
-    with warnings.catch_warnings(action="error" if seed is None else "ignore"):
-        state = ox.interop.from_torch(run["state_dict"], RANDOM_SHAPES["paths"], like, transpose=orders)
+    given_axes = None if seed is None else axes
+    state = ox.interop.from_torch(run["state_dict"], RANDOM_SHAPES["paths"], like, transpose=orders, axes=given_axes)
     assert distance_from_pytorch(run, tx, state, orders, RANDOM_SHAPES) < 2e-4
 
 
-def test_a_kernel_whose_equal_axes_would_hide_missing_axes_is_warned_of():
-    state_dict = one_matrix(np.ones((3, 3, 3)), np.ones((3, 3, 3)))
+def test_a_square_kernel_needs_transpose_to_be_stated():
+    state_dict, like = one_matrix([1, 2], [3, 4]), ox.presets.transformers().init({"kernel": jnp.ones((2, 2))})
+    with pytest.raises(ValueError, match=r'Pass transpose=\["kernel", ...\].*transpose=\[\]'):
+        ox.interop.from_torch(state_dict, ["kernel"], like)
+    for transpose, rows in (([], [1, 2]), (["kernel"], [3, 4])):
+        state = ox.interop.from_torch(state_dict, ["kernel"], like, transpose=transpose)
+        assert state.moments.rows["kernel"].tolist() == rows
+
+
+def test_a_kernel_whose_equal_axes_would_hide_missing_axes_needs_them_stated():
+    state_dict, order = one_matrix(np.ones((3, 3, 3)), np.ones((3, 3, 3))), {"conv": (2, 3, 1, 0)}
     like = ox.presets.transformers().init({"conv": jnp.ones((3, 3, 3, 3))})
-    with pytest.warns(UserWarning, match=r'Axes\(rows=0, cols=1\) for "conv"'):
-        ox.interop.from_torch(state_dict, ["conv"], like, transpose={"conv": (2, 3, 1, 0)})
+    for axes in (None, ox.Axes(), ox.Axes(rows=2, cols=3)):
+        with pytest.raises(ValueError, match=r'"conv": Axes\(rows=0, cols=1\)'):
+            ox.interop.from_torch(state_dict, ["conv"], like, transpose=order, axes=axes)
+    ox.interop.from_torch(state_dict, ["conv"], like, transpose=order, axes={"conv": ox.Axes(rows=0, cols=1)})
     ox.interop.from_torch(state_dict, ["conv"], like, transpose="conv")
 
 

@@ -60,7 +60,9 @@ def measure(steps: int) -> dict[str, Any]:
 
     runs = {"from the start": follow(params, tx.init(params), 0, start.weights)}
     _, params = gpt2.load(config, middle.weights.__getitem__)
-    state = ox.interop.from_torch(middle.optimizer, [paths[name] for name in middle.weights], tx.init(params))
+    ordered = [paths[name] for name in middle.weights]
+    # GPT-2 keeps its kernels as Flax does.
+    state = ox.interop.from_torch(middle.optimizer, ordered, tx.init(params), transpose=[])
     runs["moved with from_torch"] = follow(params, state, move, middle.weights)
     _, params = gpt2.load(config, middle.weights.__getitem__)
     runs[CONTROL] = follow(params, tx.init(params), move, middle.weights)

@@ -63,6 +63,9 @@ class BucketPlace(Place):
     def publish(self, data: bytes, draft: str) -> None:
         self.write(data)
 
+    def copy_to(self, target: Self) -> None:
+        self._call(self.client.cp_file, target.path)
+
     def delete_file(self) -> None:
         with contextlib.suppress(FileNotFoundError):
             self._call(self.client.rm_file)

@@ -1,9 +1,10 @@
 """What a restore does where the optimizer has changed since the save, by what each state says of itself."""
 
 import collections
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from optaxext.checkpoint._hosts import to_numpy
@@ -50,9 +51,12 @@ def newcomers(saved: Saved, like: Keyed) -> set[Key]:
     return {key for key in leaves if key.state and any(test(key) for test in tests)}
 
 
-def settings(saved: Saved, leaves: Mapping[Key, Any]) -> tuple[set[Key], list[str]]:
-    """The keys whose values are settings, and so come from `like`; and a note of each that a user may have set."""
-    scheduled = {(key.owner, key.path.partition("/")[0]) for key in leaves if key.match(key.facts.resuming.clocks)}
+def settings(saved: Saved, leaves: Mapping[Key, Any]) -> tuple[set[Key], set[Key]]:
+    """The keys whose values are settings, and so come from `like`; and those of injected constants that were saved too.
+
+    A run may have changed one of the latter, or its user the code, so only the user can say which value holds.
+    """
+    scheduled, was_scheduled = _scheduled(leaves), _scheduled(saved)
     values = {
         key: to_numpy(leaf)
         for key, leaf in leaves.items()
@@ -61,17 +65,29 @@ def settings(saved: Saved, leaves: Mapping[Key, Any]) -> tuple[set[Key], list[st
     # Settings that are all zero come from `zeros_like`, not from an optimizer.
     real = {key.owner for key, value in values.items() if value.any()}
     keys = {key for key in values if key.owner in real}
-    injected = [key for key in sorted(keys & saved.keys()) if key.facts.foreign]
-    scalars = [key for key in injected if saved[key].text and not values[key].ndim]
-    shown = {
-        key: [f"{np.asarray(own).item():g}" for own in (values[key], saved[key].inline_value())] for key in scalars
-    }
-    return keys, [
-        f"{key} is now {new}, and was {old} when saved. If your code sets it during the run, set it again, or restore "
-        "into an abstract like."
-        for key, (new, old) in shown.items()
-        if new != old
-    ]
+    injected = {key for key in keys & saved.keys() if key.facts.foreign and (key.owner, key.path) not in was_scheduled}
+    return keys - injected, injected
+
+
+def changed_constants(keys: Iterable[Key], saved: Mapping[Key, Any], leaves: Mapping[Key, Any]) -> list[str]:
+    """A line for each of these that has another value in `like` than was read from the checkpoint."""
+    lines = []
+    for key in sorted(keys):
+        now = to_numpy(leaves[key])
+        before = to_numpy(saved[key]).astype(now.dtype)
+        if not np.array_equal(before, now, equal_nan=True):
+            lines.append(f"{key} was {before!s} when it was saved, but is {now!s} in like")
+    return lines
+
+
+def is_rounded_constant(entry: Entry, leaf: Any) -> bool:
+    """A training loop may set an injected rate to a Python float, which need not fit float32 exactly."""
+    is_float = hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)
+    return _is_setting(entry.key) and is_float and entry.dtype.startswith("float") and entry.shape == leaf.shape
+
+
+def _scheduled(keys: Iterable[Key]) -> set[tuple[Key, str]]:
+    return {(key.owner, key.path.partition("/")[0]) for key in keys if key.match(key.facts.resuming.clocks)}
 
 
 def stand_in(key: Key, leaf: Any, saved: Saved) -> Entry | None:

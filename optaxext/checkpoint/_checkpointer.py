@@ -2,20 +2,24 @@
 
 import contextlib
 import dataclasses
+import logging
 import os
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, Self
 
-from optaxext._tree.checks import check_choice, check_count, check_flag, is_traced
+from optaxext._tree.checks import check_count, check_flag, is_traced
 from optaxext.checkpoint._background import Background, interrupt_deferred
 from optaxext.checkpoint._folder import checked_folder
+from optaxext.checkpoint._health import is_as_sound
 from optaxext.checkpoint._hosts import HostError, Team, whose
-from optaxext.checkpoint._renaming import checked_rename
-from optaxext.checkpoint._restoring import RestoreOptions, restore
+from optaxext.checkpoint._options import RestoreOptions
+from optaxext.checkpoint._restoring import restore
 from optaxext.checkpoint._retention import sweep
+from optaxext.checkpoint._runs import Position, latest_step, steps_of
 from optaxext.checkpoint._saving import Policy, Save, savable_leaves
 
+_LOG = logging.getLogger("optaxext.checkpoint")
 _MAX_STEP = 2**63 - 1
 
 
@@ -25,12 +29,15 @@ class Checkpointer:
     A step appears whole or not at all, and is checked before it is read. Under `jax.distributed`, every process calls
     `save` and `restore`, on a folder that they share.
 
+    A Checkpointer goes on with the run that it restores, and otherwise begins a new one. It deletes only that run's
+    steps, so use one object for both.
+
     ```python
     import jax.numpy as jnp, optaxext as ox
 
     params = {"kernel": jnp.ones((256, 128))}
     run = {"params": params, "opt_state": ox.adafactor(1e-2).init(params)}
-    with ox.checkpoint.Checkpointer("checkpoints", save_interval=100) as checkpointer:
+    with ox.checkpoint.Checkpointer("checkpoints") as checkpointer:
         checkpointer.save(200, run)
         run = checkpointer.restore(run)
     ```
@@ -38,7 +45,8 @@ class Checkpointer:
     Args:
         directory: A folder on a local or mounted file system, which the first save makes, or a `gs://` or `s3://` URL.
         save_interval: `save` ignores a step that is not a multiple of this.
-        max_checkpoints: How many of the highest steps to keep, pinned ones aside. None keeps all.
+        max_checkpoints: How many of the run's highest steps to keep, besides pinned ones and the last that is free of
+            NaNs. None keeps all.
         compress: Whether to compress arrays, with Zstandard.
         incremental: Whether to store an array only once while it stays the same, as a frozen one does.
     """
@@ -47,7 +55,7 @@ class Checkpointer:
         self,
         directory: str | os.PathLike[str],
         *,
-        save_interval: int = 1000,
+        save_interval: int = 1,
         max_checkpoints: int | None = 5,
         compress: bool = True,
         incremental: bool = False,
@@ -61,19 +69,20 @@ class Checkpointer:
         self._interval = int(save_interval)
         self._policy = Policy(max_checkpoints and int(max_checkpoints), bool(compress), bool(incremental))
         self._pending: Background | None = None
-        self._current_step: int | None = None  # the one last saved or restored
+        self._position = Position()
         self._has_swept = False
 
     def save(self, step: int, tree: Any, force: bool = False) -> bool:
         """Starts saving `tree` if `step` is due, and says whether it did. `tree` may then be donated or changed.
 
-        A step is due if it is a multiple of `save_interval` and is not saved yet. `force` saves any step, and replaces
-        one that exists. If an earlier save has failed, this raises its `OSError`.
+        A step is due if it is a multiple of `save_interval`. After a restore of an earlier step, the first save moves
+        the run's later steps to a folder `set_aside_1`, as it does another run's step of the same number. If an earlier
+        save has failed, this raises its `OSError`.
 
         Args:
             step: The number of the step, from 0.
             tree: Arrays, PRNG keys, and Python numbers, strings and bytes, in any containers.
-            force: Whether to save a step that is not due.
+            force: Whether to save a step that is not due, and to replace another run's step of that number.
 
         Returns:
             Whether a save was started.
@@ -87,18 +96,16 @@ class Checkpointer:
             team = cleanup.enter_context(Team(f"save step {step}"))
             self.wait()
             with self._as_failure_of(step, team):
-                steps = team.follow(self._steps_before_saving)
-            if not self._may_save(step, steps, force):
-                return False
+                team.follow(self._sweep_once)
             leaves = savable_leaves(tree)
-            save = Save(team, self._folder, step, dataclasses.replace(self._policy, replace=force))
+            save = Save(team, self._folder, step, dataclasses.replace(self._policy, force=force), self._position)
             with self._as_failure_of(step, team), interrupt_deferred():
                 finish = save.start(leaves, cleanup)
-                self._pending, self._current_step = Background(step, finish, cleanup.pop_all()), step
+                self._pending = Background(step, finish, cleanup.pop_all())
         return True
 
     def steps(self) -> list[int]:
-        """The finished steps, oldest first. It waits for this Checkpointer's own save.
+        """The finished steps of all runs in the folder, lowest first. It waits for this Checkpointer's own save.
 
         Returns:
             Their numbers. The list is empty if the folder does not exist yet.
@@ -106,8 +113,16 @@ class Checkpointer:
         self.wait()
         steps = self._folder.steps()
         if not steps and (hint := self._folder.why_empty()):
-            _warn(hint)
+            raise _NoSuchStepError(hint)  # or the caller would start from scratch
         return steps
+
+    def latest_step(self) -> int | None:
+        """The step that `restore` takes by default: the highest of this Checkpointer's run, or of the last to save.
+
+        Returns:
+            Its number, or None if there is no step.
+        """
+        return latest_step(self._folder.manifests(), self._position) if self.steps() else None
 
     def pin(self, step: int) -> None:
         """Keeps a saved step, beyond `max_checkpoints` and for every later job, until `unpin`.
@@ -116,7 +131,8 @@ class Checkpointer:
             step: One of `steps()`.
         """
         self.wait()
-        self._folder.pin_file(self._existing(_checked_step(step))).write(b"")
+        self._require_step(step := _checked_step(step))
+        self._folder.pin_file(step).write(b"")
         self._folder.place.flush()
 
     def unpin(self, step: int) -> None:
@@ -133,40 +149,50 @@ class Checkpointer:
         *,
         step: int | None = None,
         missing: Literal["error", "init"] = "error",
+        extra: Literal["error", "skip"] = "error",
         rename: Mapping[str, str] | None = None,
+        hyperparams: Literal["error", "saved", "like"] = "error",
+        schedules: Literal["check", "keep", "restart"] = "check",
         restart_corrections: bool = False,
         resize: bool = False,
     ) -> Any:
         """The saved values, in the containers, boxes, dtypes and shardings of `like`.
 
-        Optimizer state is matched by state type, field and parameter path. A newly added wrapper starts fresh,
-        and extra entries are skipped with a warning. One `ValueError` lists all that is missing, misshapen or damaged.
+        Optimizer state is matched by state type, field and parameter path, and converted if an earlier version stored
+        it. A newly added wrapper starts fresh. One `ValueError` lists all that is missing, misshapen or damaged. If
+        `like` holds the `opt_state` of a fresh `nnx.Optimizer` without its `step`, that optimizer's `step` is set.
 
         Args:
             like: A tree as it is at the start of a run. Its leaves may be `jax.ShapeDtypeStruct`s.
-            step: None means the highest.
+            step: None means `latest_step()`.
             missing: "init" starts a leaf that the checkpoint lacks as it is in `like`.
+            extra: "skip" leaves out layers that were saved and that `like` lacks. A whole part of a run, such as its
+                optimizer's state, can be left out without it.
             rename: Old path prefixes, mapped to new ones.
-            restart_corrections: Where a new parameter joins Optax's Adam, start its bias correction again. That bounds
-                the new parameter's first steps, and changes the old ones'. Never use it with RAdam, Adamax or NovoGrad.
+            hyperparams: Which value holds where a constant under `optax.inject_hyperparams` differs: the "saved" one,
+                or that in "like".
+            schedules: "check" refuses a schedule that ended before the saved step, and "keep" accepts it. "restart"
+                reads all from step 0, as `restart_schedules` does.
+            restart_corrections: Where a new parameter joins Optax's Adam, start its bias correction again, in place of
+                estimating its second moment. The old ones' steps then shrink for a while. Never use it with RAdam,
+                Adamax or NovoGrad.
             resize: Where a shape differs, as a grown vocabulary's does, restore the leading entries along each axis
                 and take the rest from `like`. Optimizer state follows, and each resized leaf is logged.
 
         Returns:
             A tree like `like`.
         """
-        check_choice("missing", missing, ("error", "init"))
-        check_flag("restart_corrections", restart_corrections)
-        check_flag("resize", resize)
-        options = RestoreOptions(missing, checked_rename(rename), bool(restart_corrections), bool(resize))
+        options = RestoreOptions(missing, extra, rename, hyperparams, schedules, restart_corrections, resize)
         asked = None if step is None else _checked_step(step)
-        with Team("restore the highest step" if asked is None else f"restore step {asked}") as team:
+        with Team("restore the latest step" if asked is None else f"restore step {asked}") as team:
             self.wait()
-            step = int(team.decide(self._existing(asked), min))  # another job may be saving
-            tree, notes = restore(team, self._folder, step, like, options)
-        self._current_step, self._policy = step, dataclasses.replace(self._policy, resumed=step)
+            self._require_step(asked)
+            step = int(team.follow(self._step_to_resume)) if asked is None else int(team.follow(lambda: asked))
+            manifest = self._folder.manifest(step)
+            tree, notes = restore(team, self._folder, step, manifest, like, options)
+        self._position.restored[step] = manifest.run
         if notes:
-            _warn(" ".join(notes))
+            warnings.warn(" ".join(notes), stacklevel=2)
         return tree
 
     def wait(self) -> None:
@@ -187,34 +213,34 @@ class Checkpointer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _steps_before_saving(self) -> list[int]:
+    def _sweep_once(self) -> None:
         if not self._has_swept:
             sweep(self._folder)  # a killed save may have left the disk full
             self._has_swept = True
-        return self._folder.steps()
 
-    def _may_save(self, step: int, steps: list[int], force: bool) -> bool:
-        if step in steps and not force:
-            if step != self._current_step:
-                _warn(f"Step {step} is already in {self._folder}, and is kept. Pass force=True to replace it.", depth=1)
-            return False
-        is_full = len({*steps, step}) > (self._policy.max_checkpoints or _MAX_STEP)
-        if steps and steps[-1] > step and (is_full or self._policy.resumed not in (None, steps[-1])):
-            _warn(
-                f"{self._folder} holds later steps, up to {steps[-1]}, and restore() takes the highest. They are kept. "
-                "Delete or rename their folders, or give this run a folder of its own.",
-                depth=1,
+    def _step_to_resume(self) -> int:
+        """`latest_step`, with a line in the log if the user may want another."""
+        manifests = self._folder.manifests()
+        step = latest_step(manifests, self._position)
+        if step != max(manifests):
+            _LOG.warning(
+                "Resuming the latest run in %s at step %d. The higher steps are not its own.", self._folder, step
             )
-        return True
+        if (manifest := manifests[step]) is not None and "nan" in (manifest.nonfinite or {}).values():
+            sounder = [
+                other for other, own in steps_of(manifest.run, manifests).items() if not is_as_sound(manifest, own)
+            ]
+            if sounder:
+                _LOG.warning("Step %d holds NaNs. To go back to before them, pass one of step=%s.", step, sounder)
+        return step
 
-    def _existing(self, step: int | None) -> int:
+    def _require_step(self, step: int | None) -> None:
         steps = self._folder.steps()
         if not steps:
             hint = self._folder.why_empty()
             raise _NoSuchStepError(hint or f"{self._folder} holds no checkpoint. Restore only if steps() is not empty.")
         if step is not None and step not in steps:
             raise _NoSuchStepError(f"step must be one of {steps}, the steps in {self._folder}, got {step}.")
-        return steps[-1] if step is None else step
 
     @contextlib.contextmanager
     def _as_failure_of(self, step: int, team: Team) -> Iterator[None]:
@@ -239,7 +265,3 @@ def _checked_step(step: Any) -> int:
         raise ValueError("step is being traced, and a Checkpointer needs its value. Call it outside jit.")
     check_count("step", step, 0, _MAX_STEP, hint="Pass the number of steps taken.")
     return int(step)
-
-
-def _warn(message: str, depth: int = 0) -> None:
-    warnings.warn(message, stacklevel=3 + depth)

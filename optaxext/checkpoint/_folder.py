@@ -39,6 +39,20 @@ class Folder:
     def manifest(self, step: int) -> Manifest:
         return _manifest.load(self.step(step) / MANIFEST)
 
+    def manifests(self) -> dict[int, Manifest | None]:
+        """By step, in order. One that cannot be read is None."""
+
+        def read(step: int) -> Manifest | None:
+            try:
+                return self.manifest(step)
+            except (OSError, ValueError):
+                return None
+
+        steps = self.steps()
+        found = zip(steps, in_parallel(read, steps), strict=True)
+        # Another job's retention may have taken a step since the listing.
+        return {step: manifest for step, manifest in found if manifest is not None or self.has(step)}
+
     def commit(self, step: int, manifest: Manifest, token: str) -> None:
         """One write makes the step appear, or replaces it."""
         (self.step(step) / MANIFEST).publish(_manifest.dump(manifest), draft=f"{MANIFEST}.{token}.tmp")
@@ -59,6 +73,10 @@ class Folder:
         targets = {(self.place / name).resolved() for name, child in children.items() if child.is_link}
         return {step for step in steps if self.pin_file(step).name in children or self.step(step) in targets}
 
+    def links_to(self, step: int) -> list[Place]:
+        links = [self.place / name for name, child in self.place.children().items() if child.is_link]
+        return [link for link in links if link.resolved() == self.step(step)]
+
     def can_share(self) -> bool:
         """A linked `shared/` is another run's, whose retention knows nothing of this one's steps."""
         return not is_link(self.place / SHARED)
@@ -69,7 +87,8 @@ class Folder:
         if MANIFEST in children:
             rename = "" if STEP_NAME.fullmatch(self.place.name) else ", after renaming this one to step_ and a number"
             return f"{self} is one step's own folder. Pass its parent, {self.place / '..'}{rename}."
-        folders = [self.place / name for name, child in sorted(children.items()) if child.is_folder]
+        # Orbax and Flax end the name of a run's step with its number.
+        folders = [self.place / name for name in sorted(children) if children[name].is_folder and name[-1].isdigit()]
         for folder in [self.place, *folders[:_SEARCHED_FOLDERS]]:
             try:
                 names = {*folder.children(), *(folder / "default").children()}
@@ -78,7 +97,8 @@ class Folder:
             if names & _ORBAX_FILES:
                 return (
                     f"{folder} is a checkpoint of plain Orbax, which a Checkpointer does not open. Restore it with "
-                    "Orbax, and pass its optimizer state to optaxext.interop.from_optax."
+                    "Orbax, pass the result to optaxext.checkpoint.upgrade, or Optax's state to "
+                    "optaxext.interop.from_optax, and give the Checkpointer a folder of its own."
                 )
         return None
 

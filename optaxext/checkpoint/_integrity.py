@@ -49,13 +49,16 @@ def _checksum(file: Place) -> Checksum:
     return Checksum(size, crc)
 
 
-def _local_digest(array: Any) -> str:
+def local_parts(array: Any) -> list[tuple[Any, Any]]:
+    """The index and the data of each shard that this process answers for."""
     if isinstance(array, jax.Array):
-        parts = [(shard.index, shard.data) for shard in array.addressable_shards if shard.replica_id == 0]
-    else:
-        parts = [((slice(None),) * array.ndim, array)]
+        return [(shard.index, shard.data) for shard in array.addressable_shards if shard.replica_id == 0]
+    return [((slice(None),) * array.ndim, array)]
+
+
+def _local_digest(array: Any) -> str:
     digest = hashlib.sha256(f"{array.dtype.name} {array.shape}".encode())
-    for index, data in parts:
+    for index, data in local_parts(array):
         digest.update(str([part.start or 0 for part in index]).encode())
         digest.update(np.ascontiguousarray(data).view(np.uint8).data)
     return digest.hexdigest()

@@ -97,7 +97,7 @@ class _Namer:
 
     def visit(self, node: Any, root: tuple[str, ...], groups: tuple[str, ...], *, in_chain: bool) -> None:
         if field := description_of(node).groups:
-            for name, inner in _children(getattr(node, field)):
+            for name, inner in children_of(getattr(node, field)):
                 self.visit(inner, root, groups if name == DEFAULT_GROUP else (*groups, name), in_chain=True)
         elif _is_state(node, in_chain):
             self._visit_state(node, root, groups)
@@ -106,7 +106,7 @@ class _Namer:
                 is_link = isinstance(link, tuple)
                 self.visit(link, root if is_link else (*root, str(position)), groups, in_chain=is_link)
         else:
-            for name, child in _children(node):
+            for name, child in children_of(node):
                 self.visit(child, (*root, name), groups, in_chain=False)
 
     def _visit_state(self, state: Any, root: tuple[str, ...], groups: tuple[str, ...]) -> None:
@@ -131,19 +131,19 @@ def _is_code(leaf: Any) -> bool:
     )
 
 
-def _is_named_tuple(node: Any) -> bool:
+def is_named_tuple(node: Any) -> bool:
     return isinstance(node, tuple) and hasattr(node, "_fields")
 
 
 def _is_library_state(node: Any) -> bool:
     package = type(node).__module__.partition(".")[0]
     is_known = is_described(node) or package in ("optax", "optaxext")
-    return _is_named_tuple(node) and is_known and type(node).__name__ not in NOT_STATES
+    return is_named_tuple(node) and is_known and type(node).__name__ not in NOT_STATES
 
 
 def _is_state(node: Any, in_chain: bool) -> bool:
     """A user's NamedTuple may be the state of their own transformation, or may hold a whole run."""
-    if not _is_named_tuple(node) or type(node).__name__ in NOT_STATES:
+    if not is_named_tuple(node) or type(node).__name__ in NOT_STATES:
         return False
     if _is_library_state(node):
         return True
@@ -165,7 +165,7 @@ def _holds_state(tree: Any) -> bool:
     return any(map(_is_library_state, jax.tree.leaves(tree, is_leaf=_is_library_state)))
 
 
-def _children(node: Any) -> Iterator[tuple[str, Any]]:
+def children_of(node: Any) -> Iterator[tuple[str, Any]]:
     for keys, child in jax.tree.leaves_with_path(node, is_leaf=lambda other: other is not node):
         if keys:
             yield key_name(keys[0]), child

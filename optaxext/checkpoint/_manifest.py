@@ -25,11 +25,28 @@ class Checksum(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
+class Run:
+    """`forked_from` has the last step that this run shares with each run that it went back on.
+
+    Steps from before version 0.3.0 name no run, and count as one.
+    """
+
+    name: str = ""
+    forked_from: dict[str, int] = dataclasses.field(default_factory=dict)
+
+    def includes(self, step: int, saved_by: "Run") -> bool:
+        return saved_by.name == self.name or step <= self.forked_from.get(saved_by.name, -1)
+
+
+@dataclasses.dataclass(frozen=True)
 class Manifest:
     """`files` maps each store, by its path from the step's folder, to the files in it that this step needs."""
 
     entries: list[Entry]
     files: dict[str, dict[str, Checksum]]
+    run: Run = dataclasses.field(default_factory=Run)
+    order: int = 0  # above that of every step which was in the folder when this one was saved
+    nonfinite: dict[str, str] | None = None  # "nan" or "inf" for each leaf that holds one; None if nobody looked
 
     def files_for(self, entries: list[Entry]) -> dict[str, dict[str, Checksum]]:
         """The files that reading these entries touches: their own, and those that belong to no single array."""
@@ -51,9 +68,10 @@ def array_of(file: str) -> str | None:
 
 
 def dump(manifest: Manifest) -> bytes:
-    """Three lines. The first holds the checksum of the other two."""
+    """Four lines. The first holds the checksum of the others."""
     entries = json.dumps([_as_json(entry) for entry in manifest.entries])
-    body = f'"entries": {entries},\n"files": {json.dumps(manifest.files)}}}\n'.encode()
+    about = json.dumps({"run": vars(manifest.run), "order": manifest.order, "nonfinite": manifest.nonfinite})[1:-1]
+    body = f'{about},\n"entries": {entries},\n"files": {json.dumps(manifest.files)}}}\n'.encode()
     return _header(body) + body
 
 
@@ -74,7 +92,8 @@ def parse(data: bytes, path: object) -> Manifest:
         raise ValueError(f"{path} is damaged: it does not match its checksum. Restore another step.")
     parsed = json.loads(data)
     files = {store: {file: Checksum(*sums) for file, sums in own.items()} for store, own in parsed["files"].items()}
-    manifest = Manifest([_from_json(entry) for entry in parsed["entries"]], files)
+    entries = [_from_json(entry) for entry in parsed["entries"]]
+    manifest = Manifest(entries, files, Run(**parsed.get("run", {})), parsed.get("order", 0), parsed.get("nonfinite"))
     if not _stays_inside(manifest):
         raise ValueError(f"{path} is damaged: it points outside its checkpoint. Restore another step.")
     return manifest

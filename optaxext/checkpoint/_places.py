@@ -87,6 +87,19 @@ class Place:
         folder.flush()
         (folder / "..").flush()
 
+    def copy_to(self, target: Self) -> None:
+        """Of a file that never changes, so that a hard link can serve."""
+        (target / "..").make_folder()
+        try:
+            os.link(self.path, target.path)
+        except FileExistsError:
+            if not os.path.samefile(self.path, target.path):  # an earlier copy may have been cut off
+                shutil.copyfile(self.path, target.path)
+        except OSError:
+            shutil.copyfile(self.path, target.path)
+        target.flush()
+        (target / "..").flush()
+
     def flush(self) -> None:
         """Makes a file, or a folder's list of names, survive a loss of power, where the system has a way to."""
         if os.name == "posix":

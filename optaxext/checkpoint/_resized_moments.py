@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from optaxext._tree.factors import Factoring, Shape, default_factoring, factorings, full_moment, optax_factoring
+from optaxext._tree.factors import Factoring, Shape, default_factoring, factorings, optax_factoring
 from optaxext.checkpoint._keys import Key
+from optaxext.checkpoint._refactoring import factors_of, whole_moment
 
 Shapes = Mapping[Key, Shape]
 
@@ -94,9 +95,8 @@ def _converter(old: _Form, new: _Form, *, is_optax: bool) -> Callable[..., list[
     def moments(*saved: np.ndarray) -> list[np.ndarray]:
         if old.reduced == new.reduced[::-1]:
             return [saved[1], saved[0]]
-        full = full_moment(saved[0], saved[1], old.reduced) if old.reduced else saved[-1]
-        full = full[tuple(map(slice, new.shape))]
-        return [full.mean(axis, np.float64) for axis in new.reduced] or [full]
+        full = whole_moment(saved[:2] if old.reduced else saved[-1:], tuple((axis,) for axis in old.reduced))
+        return factors_of(full[tuple(map(slice, new.shape))], tuple((axis,) for axis in new.reduced))
 
     def with_unused(*saved: np.ndarray) -> list[np.ndarray]:
         unused = np.zeros(_UNUSED)

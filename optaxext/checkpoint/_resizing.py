@@ -29,7 +29,7 @@ def find_resizes(saved: Mapping[Key, Entry], leaves: Mapping[Key, Any], problems
     new = {key: tuple(getattr(leaf, "shape", ())) for key, leaf in leaves.items()}
     changed = [key for key in new if key in old and old[key] != new[key] and len(old[key]) == len(new[key])]
     joint = [Resize(*own) for own in _resized_moments.conversions(old, new, problems)]
-    joint += _reblockings(changed, old, new)
+    joint += reblockings(changed, old, new)
     taken = {key for resize in joint for key in resize.targets}
     alone = [key for key in changed if key not in taken]
     problems += [
@@ -72,7 +72,7 @@ def _first_value(key: Key) -> Any:
     return 0 if _resized_moments.is_moment(key) else _changes.first_value(key)
 
 
-def _reblockings(changed: list[Key], old: Mapping[Key, Any], new: Mapping[Key, Any]) -> Iterator[Resize]:
+def reblockings(changed: list[Key], old: Mapping[Key, Any], new: Mapping[Key, Any]) -> Iterator[Resize]:
     """Blocks of a coded slot tile their leaf, so a new shape may have other blocks, and then needs new codes."""
     for codes in changed:
         # Adafactor's two kinds of momentum share one field of scales.

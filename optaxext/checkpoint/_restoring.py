@@ -2,77 +2,120 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import posixpath
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from optaxext._protocol.clocks import RestartedRate
 from optaxext._tree.states import find
-from optaxext.checkpoint import _changes, _integrity, _resizing, _schedules, _storage
+from optaxext._wrappers.restart import restart_schedules
+from optaxext.checkpoint import _changes, _extras, _integrity, _nnx_steps, _resizing, _schedules, _storage
 from optaxext.checkpoint._folder import Folder
 from optaxext.checkpoint._hosts import Team, is_primary
 from optaxext.checkpoint._keys import Key, Keyed
 from optaxext.checkpoint._leases import Lease
 from optaxext.checkpoint._manifest import Manifest, array_of
-from optaxext.checkpoint._new_parameters import restarted_corrections
+from optaxext.checkpoint._new_parameters import late_starts
+from optaxext.checkpoint._options import RestoreOptions
 from optaxext.checkpoint._places import Place
 from optaxext.checkpoint._planning import RestorePlan, make_plan
 from optaxext.checkpoint._renaming import new_keys
 from optaxext.checkpoint._unfused import filled_in, without_stacks
 from optaxext.checkpoint._values import Entry, decode, off_the_host, target_sharding
 
-_LISTED_EXTRAS = 40
+_LOG = logging.getLogger("optaxext.checkpoint")
+_LISTED_EXTRAS = 10
 
 
 @dataclasses.dataclass(frozen=True)
-class RestoreOptions:
-    missing: str
-    rename: Mapping[str, str]
-    restart_corrections: bool
-    resize: bool
+class Source:
+    """Stored values. `read(entries, leaves)` gives each for its leaf, or whole and on the host if it has none."""
+
+    name: str
+    entries: list[Entry]
+    read: Callable[[Mapping[Key, Entry], Mapping[Key, Any]], dict[Key, Any]]
+    may_predate_0_3: bool
+    step: int | None = None
+    check: Callable[[list[Entry]], None] = lambda entries: None
 
 
-def restore(team: Team, folder: Folder, step: int, like: Any, options: RestoreOptions) -> tuple[Any, list[str]]:
+def restore(
+    team: Team, folder: Folder, step: int, manifest: Manifest, like: Any, options: RestoreOptions
+) -> tuple[Any, list[str]]:
     """The restored tree, and what to warn of."""
-    manifest = folder.manifest(step)
+    read = functools.partial(_read, folder.step(step).resolved(), manifest)
+    check = functools.partial(_require_intact, team, folder, step, manifest)
+    source = Source(f"Step {step} in {folder}", manifest.entries, read, manifest.order == 0, step, check)
     with contextlib.ExitStack() as held:
         if is_primary():
             with contextlib.suppress(OSError):  # a reader may have no right to write
                 held.enter_context(Lease(folder.place, secrets.token_hex(8), map(posixpath.basename, manifest.files)))
-        return _restore(team, folder, step, manifest, like, options)
+        restored = assemble(source, like, options)
+        team.decide(None)  # the lease lasts until all have read
+    return restored
 
 
-def _restore(
-    team: Team, folder: Folder, step: int, manifest: Manifest, like: Any, options: RestoreOptions
-) -> tuple[Any, list[str]]:
-    has_restarts = find(like, RestartedRate) or any(own.key.state == RestartedRate.__name__ for own in manifest.entries)
+def assemble(source: Source, like: Any, options: RestoreOptions) -> tuple[Any, list[str]]:
+    """`like` with the values of `source`, and what to warn of."""
+    has_restarts = find(like, RestartedRate) or any(own.key.state == RestartedRate.__name__ for own in source.entries)
     roomy = _schedules.with_room_for_restarts(like) if has_restarts else like
     keyed = Keyed.of(without_stacks(roomy))
-    leaves = keyed.leaves
-    renamed = new_keys([entry.key for entry in manifest.entries], leaves, options.rename)
-    entries = {renamed[entry.key]: entry for entry in manifest.entries}
-    plan = make_plan(entries, keyed, options.missing, resize=options.resize)
-    notes = plan.notes + _skipping_notes(plan.skipped)
-    if plan.problems:
-        lines = [*plan.problems, *notes, *_remedies(make_plan(entries, keyed, options.missing, resize=True), options)]
-        raise ValueError(f"Step {step} in {folder} does not fit like:\n  " + "\n  ".join(lines))
-    _require_intact(team, folder, step, manifest, [*plan.found.values(), *plan.resized.values()])
-    place = folder.step(step).resolved()
-    values = _read(place, manifest, plan.found, leaves) | plan.fresh
-    unresized = _read(place, manifest, plan.resized, {})
-    team.decide(None)  # the lease lasts until all have read
-    for resize in plan.resizes:
-        values |= _resizing.resized(resize, {key: unresized.pop(key) for key in resize.sources}, leaves)
-    _log_resizes(plan, leaves)
-    grown = [
-        key for key, own in plan.resized.items() if key in leaves and _resizing.has_grown(own.shape, leaves[key].shape)
-    ]
-    values |= restarted_corrections(values, plan.fresh, grown, always=options.restart_corrections)
-    tree = filled_in(roomy, keyed, values)
+    renamed = new_keys([entry.key for entry in source.entries], keyed.leaves, options.rename)
+    entries = {renamed[entry.key]: entry for entry in source.entries}
+    plan = _checked_plan(source, entries, keyed, options)
+    uncounted = _nnx_steps.uncounted_optimizers(Keyed.of(like), entries, source.step)
+    tree = filled_in(roomy, keyed, _values(source, plan, keyed.leaves, options))
     tree = _schedules.without_unused_room(like, tree) if has_restarts else tree
-    return tree, notes + _schedules.ended_schedules(like, tree)
+    if options.schedules == "restart":
+        tree = restart_schedules({"restored": tree})["restored"]
+    elif options.schedules == "check" and (ended := _schedules.ended_schedules(like, tree)):
+        remedy = 'Lengthen it, or pass schedules="restart" to read it from step 0, or schedules="keep" to accept it.'
+        raise _misfit(source, [*ended, remedy])
+    for optimizer, count in uncounted:
+        _nnx_steps.set_step(optimizer, count)
+    return tree, plan.notes + _extras.unused_state(plan.skipped, keyed.leaves)
+
+
+def _checked_plan(source: Source, entries: Mapping[Key, Entry], like: Keyed, options: RestoreOptions) -> RestorePlan:
+    known = _nnx_steps.missing_steps(like, entries, source.step)
+    planned = functools.partial(
+        make_plan, entries, like, options.missing, known=known, may_predate_0_3=source.may_predate_0_3
+    )
+    plan = planned(resize=options.resize)
+    dropped = _extras.dropped_from_model(plan.skipped, entries, like.leaves) if options.extra == "error" else []
+    if not plan.problems and not dropped:
+        return plan
+    lines = plan.problems + [f"{key} was saved, but has no place in like" for key in dropped[:_LISTED_EXTRAS]]
+    if len(dropped) > _LISTED_EXTRAS:
+        lines.append(f"and so it is with {len(dropped) - _LISTED_EXTRAS} more")
+    lines += plan.notes + _extras.unused_state(plan.skipped, like.leaves)
+    if dropped:
+        lines.append('Pass extra="skip" to leave out those parts of the model, or rename={"old": "new"} if they moved.')
+    raise _misfit(source, lines + _remedies(planned(resize=True), options))
+
+
+def _values(source: Source, plan: RestorePlan, leaves: Mapping[Key, Any], options: RestoreOptions) -> dict[Key, Any]:
+    source.check([*plan.found.values(), *plan.sources.values()])
+    values = source.read(plan.found, leaves) | plan.fresh
+    if options.hyperparams == "like":
+        values |= {key: leaves[key] for key in plan.constants}
+    elif options.hyperparams == "error" and (changed := _changes.changed_constants(plan.constants, values, leaves)):
+        remedy = 'Pass hyperparams="saved" if the run set that as it went, or hyperparams="like" for the new value.'
+        raise _misfit(source, [*changed, remedy])
+    for change in (*plan.conversions, *plan.resizes):
+        stored = source.read({key: plan.sources[key] for key in change.sources}, {})
+        values |= _resizing.resized(change, stored, leaves)
+    _log_changes(plan, leaves)
+    old_shapes = {key: plan.sources[key].shape for own in plan.resizes for key in own.sources if key in leaves}
+    grown = {key: shape for key, shape in old_shapes.items() if _resizing.has_grown(shape, leaves[key].shape)}
+    return values | late_starts(values, plan.fresh, grown, restart_corrections=options.restart_corrections)
+
+
+def _misfit(source: Source, lines: list[str]) -> ValueError:
+    return ValueError(f"{source.name} does not fit like:\n  " + "\n  ".join(lines))
 
 
 def _remedies(with_resizes: RestorePlan, options: RestoreOptions) -> list[str]:
@@ -87,21 +130,15 @@ def _remedies(with_resizes: RestorePlan, options: RestoreOptions) -> list[str]:
     return remedies
 
 
-def _log_resizes(plan: RestorePlan, leaves: Mapping[Key, Any]) -> None:
-    for resize in plan.resizes if is_primary() else ():
-        before = " and ".join(str(plan.resized[key].shape) for key in resize.sources) or "nothing"
+def _log_changes(plan: RestorePlan, leaves: Mapping[Key, Any]) -> None:
+    if not is_primary():
+        return
+    for note in plan.migration_notes:
+        _LOG.warning("%s", note)
+    for resize in plan.resizes:
+        before = " and ".join(str(plan.sources[key].shape) for key in resize.sources) or "nothing"
         for key in resize.targets:
-            logging.getLogger("optaxext.checkpoint").warning(
-                "Resized %s from %s to %s.", key, before, leaves[key].shape
-            )
-
-
-def _skipping_notes(skipped: list[Entry]) -> list[str]:
-    if not skipped:
-        return []
-    more = f"; and {len(skipped) - _LISTED_EXTRAS} more" if len(skipped) > _LISTED_EXTRAS else ""
-    listed = "; ".join(str(entry.key) for entry in skipped[:_LISTED_EXTRAS])
-    return [f"Extra entries of the checkpoint are skipped: {listed}{more}.", *_changes.lost_windows(skipped)]
+            _LOG.warning("Resized %s from %s to %s.", key, before, leaves[key].shape)
 
 
 def _require_intact(team: Team, folder: Folder, step: int, manifest: Manifest, entries: list[Entry]) -> None:

@@ -10,12 +10,13 @@ import contextlib
 import logging
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from optaxext.checkpoint import _manifest
 from optaxext.checkpoint._folder import MANIFEST, STEP_NAME, Folder, is_link
+from optaxext.checkpoint._health import is_as_sound
 from optaxext.checkpoint._leases import held_names
-from optaxext.checkpoint._manifest import ARRAY_NAME, SHARED, STORE_NAME
+from optaxext.checkpoint._manifest import ARRAY_NAME, SHARED, STORE_NAME, Manifest
 from optaxext.checkpoint._places import Child, Place, in_parallel
 
 _LOG = logging.getLogger("optaxext.checkpoint")
@@ -27,15 +28,23 @@ Listings = dict[Place, dict[str, Child]]
 Needs = dict[Place, dict[Place, set[str | None]] | None]
 
 
-def forget_oldest(folder: Folder, saved: int, keep: int | None, resumed: int | None) -> None:
-    """Later steps are of a run that this one has gone back on. They do not count, and keep the step it went back to."""
+def forget(folder: Folder, steps: list[int]) -> None:
+    """Of steps that have been copied aside."""
+    with _postponed_on_failure(folder):
+        for step in steps:
+            folder.forget(step)
+
+
+def forget_oldest(folder: Folder, run_steps: Mapping[int, Manifest], saved: int, keep: int | None) -> None:
+    """Of one run's steps, those beyond the newest `keep` go, unless every later step has more that is not finite."""
     if keep is None:
         return
     with _postponed_on_failure(folder):
-        steps = folder.steps()
-        pinned = folder.pinned(steps) - {saved}
-        for step in [step for step in steps if step <= saved and step not in pinned][:-keep]:
-            if step != resumed or steps[-1] == saved:
+        pinned = folder.pinned(list(run_steps)) - {saved}
+        counted = [step for step in sorted(run_steps) if step <= saved and step not in pinned]
+        for step in counted[:-keep]:
+            later = (manifest for other, manifest in run_steps.items() if other > step)
+            if any(is_as_sound(manifest, run_steps[step]) for manifest in later):
                 folder.forget(step)
 
 

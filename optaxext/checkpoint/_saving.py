@@ -9,13 +9,14 @@ import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from optaxext.checkpoint import _integrity, _manifest, _retention, _storage
+from optaxext.checkpoint import _health, _integrity, _manifest, _retention, _runs, _storage
 from optaxext.checkpoint._folder import Folder, is_link
 from optaxext.checkpoint._hosts import Team, is_primary
 from optaxext.checkpoint._keys import Key, Keyed
 from optaxext.checkpoint._leases import Lease
 from optaxext.checkpoint._manifest import SHARED, Checksum, Manifest, array_of
 from optaxext.checkpoint._places import Place, in_parallel
+from optaxext.checkpoint._set_aside import copy_aside
 from optaxext.checkpoint._unfused import without_stacks
 from optaxext.checkpoint._values import Entry, encode, unusable
 
@@ -28,8 +29,7 @@ class Policy:
     max_checkpoints: int | None
     compress: bool
     incremental: bool
-    replace: bool = False  # a step that exists
-    resumed: int | None = None  # the step that was last restored
+    force: bool = False
 
 
 def savable_leaves(tree: Any) -> dict[Key, Any]:
@@ -42,10 +42,10 @@ def savable_leaves(tree: Any) -> dict[Key, Any]:
 
 
 class Save:
-    """Every process makes one, and starts it."""
+    """Every process makes one, and starts it. Process 0 moves `position` on once the step is stored."""
 
-    def __init__(self, team: Team, folder: Folder, step: int, policy: Policy) -> None:
-        self._team, self._folder, self._step, self._policy = team, folder, step, policy
+    def __init__(self, team: Team, folder: Folder, step: int, policy: Policy, position: _runs.Position) -> None:
+        self._team, self._folder, self._step, self._policy, self._position = team, folder, step, policy, position
 
     def start(self, leaves: Mapping[Key, Any], cleanup: contextlib.ExitStack) -> Callable[[], None]:
         """Takes what it needs of `leaves`, and returns the rest of the work. `cleanup` must be closed after that."""
@@ -60,8 +60,9 @@ class Save:
         for folder in (self._folder.step(self._step), *([place] if arrays else [])):
             folder.make_folder()
         writing = _storage.start_writing(place, arrays, compress=self._policy.compress, separable=self._is_shared)
+        nonfinite = self._nonfinite_now(encoded)
         self._team.decide(None)  # so that all fail in this call if one does
-        return lambda: self._finish(draft, writing)
+        return lambda: self._finish(draft, writing, nonfinite)
 
     @property
     def _is_shared(self) -> bool:
@@ -76,6 +77,7 @@ class Save:
         store = f"../{SHARED}/arrays-{self._token}" if is_shared else f"arrays-{self._token}"
         if is_link(folder.step(self._step)):
             folder.forget(self._step)
+        self._was_there = folder.has(self._step)
         folder.place.make_folder()
         cleanup.callback(_retention.sweep, folder)
         held = set(self._recent(lambda _: True).files if is_shared else ())
@@ -129,23 +131,65 @@ class Save:
         bad = {(store, array_of(file)) for store, file in damaged}
         return [entry for entry in entries if not bad & {(entry.store, entry.name), (entry.store, None)}]
 
-    def _finish(self, draft: Manifest, writing: _storage.Writing) -> None:
+    def _nonfinite_now(self, encoded: list[tuple[Entry, Any]]) -> dict[str, str]:
+        """Among the leaves that the background may not see: scalars, and arrays that may be stored already."""
+        parts = {}
+        for entry, data in encoded:
+            if data is None and entry.kind != "key" and entry.dtype not in ("str", "bytes"):
+                parts[entry.key] = [entry.inline_value()]
+            elif data is not None and self._is_shared:
+                parts[entry.key] = [part for _, part in _integrity.local_parts(data)]
+        return _health.nonfinite_leaves(parts)
+
+    def _finish(self, draft: Manifest, writing: _storage.Writing, nonfinite: dict[str, str]) -> None:
         def checksums(files: list[Place]) -> dict[str, Checksum]:
             names = [posixpath.relpath(file.path, writing.store.path) for file in files]
             return dict(zip(names, _integrity.checksums(files), strict=True))
 
-        def commit(everyone: list[dict[str, Any]]) -> None:
-            files = {name: Checksum(*sums) for own in everyone for name, sums in own.items()}
+        def commit(everyone: list[Any]) -> None:
+            files = {name: Checksum(*sums) for own, _ in everyone for name, sums in own.items()}
             if writing.arrays:
                 draft.files[self._store] = files | checksums(writing.finish([writing.store / name for name in files]))
-            self._lease.require_held()
-            if not self._policy.replace and self._folder.has(self._step):
-                raise OSError(errno.EEXIST, "another job has saved that step meanwhile. Give each job its own folder")
-            self._folder.commit(self._step, draft, self._token)
-            _retention.forget_oldest(self._folder, self._step, self._policy.max_checkpoints, self._policy.resumed)
+            self._commit(dataclasses.replace(draft, nonfinite=_health.merged(own for _, own in everyone)))
 
         try:
-            self._team.decide(checksums(writing.write(self._team.check)) if writing.arrays else {}, commit)
+            written = checksums(writing.write(self._team.check)) if writing.arrays else {}
+            if not self._is_shared:
+                names = {entry.key: entry.name for entry in draft.entries if entry.name}
+                parts = {key: [part for _, part in writing.arrays[name].shards] for key, name in names.items()}
+                nonfinite = nonfinite | _health.nonfinite_leaves(parts)
+            self._team.decide([written, nonfinite], commit)
         except BaseException as error:
             self._team.report(error)  # before cleaning up, which is slow if the storage is failing
             raise
+
+    def _commit(self, manifest: Manifest) -> None:
+        """In process 0. Whatever is in the way is copied aside first, so a crash at any point loses no step."""
+        folder, step = self._folder, self._step
+        manifests = folder.manifests()
+        if step in manifests and not (self._was_there or self._policy.force):
+            raise OSError(errno.EEXIST, "another job has saved that step meanwhile. Give each job its own folder")
+        run, abandoned, repeats = self._position.continuation(step, manifests, force=self._policy.force)
+        manifest = dataclasses.replace(manifest, run=run, order=_runs.next_order(manifests))
+        pinned = folder.pinned(list(manifests))
+        in_the_way = set(abandoned) - pinned
+        if step in manifests:
+            must_stay = step in abandoned or step in pinned
+            if must_stay or not self._may_replace(manifests[step], manifest, repeats):
+                in_the_way.add(step)
+        if in_the_way:
+            steps = {other: manifests[other] for other in sorted(in_the_way)}
+            copy_aside(folder, steps, self._store_place(self._store), self._token)
+        self._lease.require_held()
+        folder.commit(step, manifest, self._token)
+        self._position.saved, self._position.restored = (step, run), {}
+        _retention.forget(folder, sorted(in_the_way - {step}))
+        run_steps = _runs.steps_of(run, manifests | {step: manifest})
+        _retention.forget_oldest(folder, run_steps, step, self._policy.max_checkpoints)
+
+    def _may_replace(self, old: Manifest | None, new: Manifest, repeats: bool) -> bool:
+        """Unasked, only a step that the run saves once more, with the same leaves. A sound step is never spoilt."""
+        if old is None:
+            return self._policy.force
+        has_same_leaves = [(own.key, own.shape) for own in old.entries] == [(own.key, own.shape) for own in new.entries]
+        return (self._policy.force or (repeats and has_same_leaves)) and _health.is_as_sound(new, old)

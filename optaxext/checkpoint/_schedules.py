@@ -1,4 +1,4 @@
-"""Schedules across a restore: a restart is kept, and one that has already ended is reported."""
+"""Schedules across a restore: a restart is kept, and one that has already ended is found."""
 
 import contextlib
 from typing import Any
@@ -39,17 +39,24 @@ def without_unused_room(like: Any, restored: Any) -> Any:
 
 
 def ended_schedules(like: Any, restored: Any) -> list[str]:
-    """A note of each schedule that gives a rate of 0 from the restored step on."""
-    notes = []
-    for (fresh, group), (state, _) in zip(_with_rates(like), _with_rates(restored), strict=True):
+    """A line for each schedule that gives a rate of 0 from the restored step on.
+
+    A group that had stopped before the save is left alone while another trains, as a run may plan it so.
+    """
+    lines, stopped, rates = [], [], _with_rates(restored)
+    for (fresh, group), (state, _) in zip(_with_rates(like), rates, strict=True):
         # A schedule is the user's code, and may need what only the training step has.
         with contextlib.suppress(Exception):
             if (source := recall_source(fresh, group)) and (step := _ended_at(source, fresh, state)):
-                notes.append(
-                    f'The schedule of group "{group or "default"}" has ended: it is read at {step}, where the rate is '
-                    "0, so nothing will train. Pass the state through optaxext.restart_schedules, or lengthen it."
-                )
-    return notes
+                line = f'The schedule of group "{group or "default"}" has ended: it is read at {step}, where it is 0'
+                (lines if _is_training(state) else stopped).append(line)
+    return lines if any(_is_training(state) for state, _ in rates) else lines + stopped
+
+
+def _is_training(state: Any) -> bool:
+    """Whether its last rate before the save was above 0."""
+    rate = rate_of(state)
+    return bool(to_numpy(rate.latest_rate if isinstance(rate, RestartedRate) else rate).any())
 
 
 def _ended_at(source: RateSource, fresh: Any, state: Any) -> int | None:
@@ -63,7 +70,8 @@ def _ended_at(source: RateSource, fresh: Any, state: Any) -> int | None:
         return None
     first = rate_of(fresh)
     is_another = isinstance(first, jax.Array) and not is_abstract(first) and not _is_near(first, rate_at(0))
-    has_just_finished = rate_at(step - 1) and _is_near(latest, rate_at(step - 1))
+    # A schedule may reach 0 a step before the run's end, and in float32 a long cosine does so a little sooner.
+    has_just_finished = rate_at(max(step - 2 - step // 1000, 0)) and _is_near(latest, rate_at(step - 1))
     was_ever_on = any(rate_at(step >> halvings) for halvings in range(1, step.bit_length() + 1))
     return step if was_ever_on and not is_another and not has_just_finished else None
 

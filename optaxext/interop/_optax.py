@@ -4,29 +4,27 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 import optax
 
+from optaxext._tree.checks import check_flag
 from optaxext._tree.states import find, require_state
 from optaxext.checkpoint._changes import steps_taken
 from optaxext.checkpoint._hosts import to_numpy
 from optaxext.checkpoint._keys import Key, Keyed
 from optaxext.checkpoint._planning import make_plan
+from optaxext.checkpoint._raw_states import copy_of, entry_of, without_boxes
 from optaxext.checkpoint._unfused import filled_in, without_stacks
-from optaxext.checkpoint._values import Entry, encode, unusable
+from optaxext.checkpoint._values import Entry, unusable
 from optaxext.interop._optax_factors import FactorConverter
 from optaxext.interop._state_types import StateRebuilder
 
 Values = dict[Key, Any]
 
 
-def from_optax(state: Any, like: Any) -> Any:
+def from_optax(state: Any, like: Any, *, same_machine: bool = False) -> Any:
     """`like`, holding the moments, counts and open window of a run in Optax, so that it takes the same next steps.
 
-    Each parameter's state goes to the group that trains it now. One `ValueError` lists all that does not fit. It warns
-    where equal axes leave it unsure which of them Optax's Adafactor factored.
+    Each parameter's state goes to the group that trains it now. One `ValueError` lists all that does not fit.
 
     ```python
     import jax.numpy as jnp, optax, optaxext as ox
@@ -39,10 +37,13 @@ def from_optax(state: Any, like: Any) -> Any:
     Args:
         state: Optax's state, or the dicts and lists that Orbax or `flax.serialization` restores of it with no target.
         like: A fresh state of ours. Its boxes, dtypes and shardings are kept, and it may be abstract.
+        same_machine: Whether this kind of CPU and this NumPy made the state. It is needed only for a stored state of
+            Optax's Adafactor where axes of equal length compete, since Optax's choice then depends on both.
 
     Returns:
         A state with the structure of `like`.
     """
+    check_flag("same_machine", same_machine)
     for tree in (state, like):
         require_state("from_optax", tree)
         if isinstance(tree, Mapping) and "opt_state" in tree:
@@ -50,15 +51,15 @@ def from_optax(state: Any, like: Any) -> Any:
     unpacked = without_stacks(like)
     keyed = Keyed.of(unpacked)
     wanted, problems = keyed.leaves, list[str]()
-    values = _without_boxes(Keyed.of(StateRebuilder(unpacked).rebuild(state)).leaves, wanted)
+    values = without_boxes(Keyed.of(StateRebuilder(unpacked).rebuild(state)).leaves, wanted)
     if reasons := [f"{key} {why}" for key, leaf in values.items() if (why := unusable(leaf, needs_value=True))]:
         raise ValueError("Optax's state cannot be read:\n  " + "\n  ".join(reasons))
-    factors = FactorConverter(is_live=bool(find(state, optax.FactoredState)))
+    factors = FactorConverter(is_live=bool(find(state, optax.FactoredState)), same_machine=same_machine)
     values = _translated_windows(_translated_adafactor(values, wanted, factors, problems), wanted, problems)
-    entries = {key: _entry(key, leaf) for key, leaf in values.items()}
+    entries = {key: entry_of(key, leaf) for key, leaf in values.items()}
     plan = make_plan(entries, keyed, "error", keep_settings=True)
-    lost = [entry.key for entry in plan.skipped if _is_learned(entry)]
-    if problems := problems + plan.problems + [f"{key} has no place in like" for key in lost]:
+    lost = [entry.key for entry in plan.skipped.values() if _is_learned(entry)]
+    if problems := problems + factors.problems() + plan.problems + [f"{key} has no place in like" for key in lost]:
         remedy = "Build like with the same optimizers and options for each parameter: presets.optax takes Optax's."
         lines = [line.replace("the checkpoint", "Optax's state") for line in [*problems, remedy]]
         raise ValueError("Optax's state does not fit like:\n  " + "\n  ".join(lines))
@@ -68,17 +69,8 @@ def from_optax(state: Any, like: Any) -> Any:
     warmups = [key for key in plan.fresh if key.field == "count" and "count" in key.facts.resuming.restart]
     found = plan.found | {key: entry for key in warmups if (entry := steps_taken(key, plan.found))}
     # The copies keep Optax's state alive when the result is donated.
-    copies = {key: _copy(values[entry.key]) for key, entry in found.items()}
+    copies = {key: copy_of(values[entry.key]) for key, entry in found.items()}
     return filled_in(like, keyed, plan.fresh | copies)
-
-
-def _without_boxes(values: Values, wanted: Values) -> Values:
-    """A stored box of Flax's is a dict with its array under "value"."""
-    paths = {key.path for key in wanted}
-    return {
-        key if key.path in paths else key._replace(path=f"/{key.path}".removesuffix("/value")[1:]): leaf
-        for key, leaf in values.items()
-    }
 
 
 def _translated_adafactor(values: Values, wanted: Values, factors: FactorConverter, problems: list[str]) -> Values:
@@ -141,18 +133,7 @@ def _window(owner: Key, size: int, steps: int) -> Iterator[tuple[Key, Any]]:
         yield owner._replace(field=field, path=path), value
 
 
-def _entry(key: Key, leaf: Any) -> Entry:
-    """What a manifest would say of the leaf, which stays where it is."""
-    if isinstance(leaf, jax.Array | np.ndarray) and leaf.ndim and jnp.issubdtype(leaf.dtype, jnp.number):
-        return Entry(key, "array", leaf.dtype.name, leaf.shape)
-    return encode(key, leaf)[0]
-
-
 def _is_learned(entry: Entry) -> bool:
     """Counters and settings that `like` has no use for can go."""
     key = entry.key
     return (key.is_per_parameter or bool(entry.shape) or not key.state) and not key.facts.resuming.optional
-
-
-def _copy(leaf: Any) -> Any:
-    return leaf.copy() if isinstance(leaf, jax.Array | np.ndarray) else leaf

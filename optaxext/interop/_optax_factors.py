@@ -16,7 +16,8 @@ from optaxext.checkpoint._hosts import to_numpy
 class FactorConverter:
     """Converts the factors of one parameter at a time, and remembers which are not certain to be right."""
 
-    def __init__(self, *, is_live: bool) -> None:
+    def __init__(self, *, is_live: bool, same_machine: bool) -> None:
+        self._same_machine = same_machine
         self._is_live = is_live  # the state is in Optax's own types, as this machine's Optax would step it
         self._assumed: list[str] = []
         self._estimated: list[str] = []
@@ -34,7 +35,8 @@ class FactorConverter:
         old, new = max(pairs, key=lambda pair: _likelihood(*pair))
         # No sort moves the sizes of a shape that is in order already.
         is_open = len({own for own, _ in pairs}) > 1 and list(old.shape) != sorted(old.shape)
-        if is_open and not (self._is_live and isinstance(v_row, jax.Array) and old == optax_factoring(old.shape)):
+        is_from_here = self._is_live and isinstance(v_row, jax.Array) and old == optax_factoring(old.shape)
+        if is_open and not (is_from_here or self._same_machine):
             self._assumed.append(path)
         if set(old.reduced) == set(new.reduced):
             return (v_row, v_col) if old.reduced == new.reduced else (v_col, v_row)
@@ -42,17 +44,24 @@ class FactorConverter:
         full = full_moment(to_numpy(v_row), to_numpy(v_col), old.reduced)
         return full.mean(new.reduced[0]), full.mean(new.reduced[1])
 
+    def problems(self) -> list[str]:
+        if not self._assumed:
+            return []
+        return [
+            f"{quote_paths(self._assumed)}: Optax chooses between axes of equal length differently on different CPUs, "
+            "and its state does not say which it factored. Import it with the kind of CPU and the NumPy that trained "
+            "it, and pass same_machine=True"
+        ]
+
     def notes(self) -> list[str]:
         """What to warn of."""
-        causes = {
-            "Optax chooses between axes of equal length differently on different CPUs, and its state does not say "
-            "which it factored. They are read as Optax would read them on this machine. If the run was on another "
-            "kind of CPU or another NumPy, import it there, or the next steps may be far off.": self._assumed,
-            "Optax factored another of the axes of equal length than like does, so the factors are estimated from "
-            "Optax's, and the next steps differ. To keep them, give these parameters a Group with "
-            "optax.adafactor.": self._estimated,
-        }
-        return [f"{quote_paths(paths)}: {cause}" for cause, paths in causes.items() if paths]
+        if not self._estimated:
+            return []
+        return [
+            f"{quote_paths(self._estimated)}: Optax factored another of the axes of equal length than like does, so "
+            "the factors are estimated from Optax's, and the next steps differ. To keep them, give these parameters a "
+            "Group with optax.adafactor."
+        ]
 
 
 def _is_convertible(old: Factoring, new: Factoring) -> bool:

@@ -10,7 +10,7 @@ import optax
 from optaxext._protocol.descriptions import description_of
 from optaxext._protocol.optax_states import NOT_STATES
 from optaxext._tree.paths import Leaves
-from optaxext.checkpoint._keys import is_inner
+from optaxext.checkpoint._keys import is_inner, is_named_tuple
 
 
 class StateRebuilder:
@@ -21,7 +21,7 @@ class StateRebuilder:
         self._collect(like)
 
     def rebuild(self, node: Any) -> Any:
-        if _is_named_tuple(node) or not isinstance(node, Mapping | list | tuple):
+        if is_named_tuple(node) or not isinstance(node, Mapping | list | tuple):
             return node
         if not isinstance(node, Mapping):
             return tuple(map(self.rebuild, node))
@@ -37,7 +37,7 @@ class StateRebuilder:
         return kind._make(map(field, kind._fields))
 
     def _collect(self, tree: Any) -> None:
-        for state in filter(_is_named_tuple, jax.tree.leaves(tree, is_leaf=_is_named_tuple)):
+        for state in filter(is_named_tuple, jax.tree.leaves(tree, is_leaf=is_named_tuple)):
             if description_of(state).foreign:
                 self._examples[frozenset(state._fields)].append(state)
             self._collect(tuple(state))
@@ -57,7 +57,3 @@ class StateRebuilder:
 
 
 _USUAL = (optax.ScaleByAdamState, optax.ScaleByScheduleState, optax.MaskedState)
-
-
-def _is_named_tuple(node: Any) -> bool:
-    return isinstance(node, tuple) and hasattr(node, "_fields")

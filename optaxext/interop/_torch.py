@@ -2,7 +2,6 @@
 
 import collections
 import difflib
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ import jax
 import numpy as np
 
 from optaxext._protocol.descriptions import Description, description_named, outermost, repack, stored_name, unpack
+from optaxext._tree.axes import AxesRules, check_axes, layout_of
 from optaxext._tree.boxes import rebox, unbox
 from optaxext._tree.factors import Factoring, default_factoring
 from optaxext._tree.paths import quote_paths
@@ -28,7 +28,14 @@ class _Imported(NamedTuple):
     reduced: tuple[int, ...] = ()  # the axes that "rows" and "cols" lack, once they have been permuted
 
 
-def from_torch(state_dict: Mapping[str, Any], paths: Sequence[str | None], like: Any, *, transpose: Any = ()) -> Any:
+def from_torch(
+    state_dict: Mapping[str, Any],
+    paths: Sequence[str | None],
+    like: Any,
+    *,
+    transpose: Any = None,
+    axes: AxesRules | None = None,
+) -> Any:
     """`like`, holding the moments and the step of Hugging Face's or PyTorch's Adafactor.
 
     With `presets.transformers` or `presets.torch` and the same arguments, the run goes on as it would have there.
@@ -47,7 +54,9 @@ def from_torch(state_dict: Mapping[str, Any], paths: Sequence[str | None], like:
         paths: Our path for each of PyTorch's parameters, in the order of its `param_groups`. None leaves one out.
         like: A fresh state, with Adafactor at any depth of wrappers, groups and chains.
         transpose: A selector of the parameters whose last two axes are swapped here, as a Flax `kernel`'s are. Or a
-            mapping from selector to the permutation that turns PyTorch's array into ours.
+            mapping from selector to the permutation that turns PyTorch's array into ours. A square matrix fits either
+            way round, so if there is one this must be given: `[]` says that no parameter is transposed.
+        axes: The optimizer's `axes`. They are needed only where axes of equal length hide which two it factors.
 
     Returns:
         A state with the structure of `like`.
@@ -59,19 +68,14 @@ def from_torch(state_dict: Mapping[str, Any], paths: Sequence[str | None], like:
     states = _states_by_path(state_dict, paths)
     _check_paths(states, unfused)
     imported = {path: _read(path, state) for path, state in states.items() if state}
-    imported = _transposed(imported, list(states), transpose)
+    imported = _transposed(imported, list(states), () if transpose is None else transpose)
     converter = _Converter(imported)
     converted = converter.convert(unfused)
     if converter.problems:
         raise ValueError("PyTorch's state does not fit like:\n  " + "\n  ".join(converter.problems))
-    if unsure := [path for path, own in imported.items() if _fits_default_axes_wrongly(own)]:
-        cols, rows = imported[unsure[0]].reduced
-        warnings.warn(
-            f"{quote_paths(unsure)}: axes of equal length hide whether like factors the two that PyTorch did. If it "
-            f"does not, the next steps are far off. Make sure that the optimizer has Axes(rows={rows}, cols={cols}) "
-            f'for "{unsure[0]}", and likewise for any others.',
-            stacklevel=2,
-        )
+    if transpose is None:
+        _refuse_square_matrices(imported)
+    _check_hidden_axes(imported, axes)
     return jax.tree.map(_placed, like, repack(like, converted))
 
 
@@ -173,6 +177,31 @@ def _permuted(path: str, own: _Imported, order: Any) -> _Imported:
         }
         arrays |= {"rows": factors[max(factors)], "cols": factors[min(factors)]}
     return _Imported(own.step, tuple(own.shape[axis] for axis in order), arrays, tuple(sorted(factors, reverse=True)))
+
+
+def _refuse_square_matrices(imported: Mapping[str, _Imported]) -> None:
+    if square := [path for path, own in imported.items() if len(own.shape) > 1 and own.shape[-2] == own.shape[-1] > 1]:
+        raise ValueError(
+            f"{quote_paths(square)}: a square matrix fits either way round, and the wrong way makes steps far off. "
+            f'Pass transpose=["{square[0]}", ...] for those whose axes are swapped here, as a Flax kernel\'s are, or '
+            "transpose=[] if there are none."
+        )
+
+
+def _check_hidden_axes(imported: Mapping[str, _Imported], axes: AxesRules | None) -> None:
+    """Where the shapes in `like` cannot show that it factors the two axes that PyTorch did, `axes` must."""
+    if axes is not None:
+        check_axes(axes)
+    for path, own in imported.items():
+        if not _fits_default_axes_wrongly(own):
+            continue
+        cols, rows = own.reduced
+        layout = None if axes is None else layout_of(axes, path, jax.ShapeDtypeStruct(own.shape, np.float32))
+        if layout is None or (layout.rows, layout.cols) != ((rows,), (cols,)):
+            raise ValueError(
+                f'"{path}" has axes of equal length, which hide whether like factors the two that PyTorch did. Pass '
+                f'axes={{"{path}": Axes(rows={rows}, cols={cols})}}, both to the optimizer and to from_torch.'
+            )
 
 
 def _fits_default_axes_wrongly(own: _Imported) -> bool:

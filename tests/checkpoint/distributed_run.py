@@ -76,6 +76,21 @@ def fail_in_process_zero(checkpointer, tree):
         print("raised:", error)
 
 
+def diverge_and_go_back(folder):
+    """Only process 1 holds the NaN."""
+
+    def weights(last):
+        sharding = NamedSharding(Mesh(jax.devices(), "x"), PartitionSpec("x"))
+        return jax.make_array_from_callback((4,), sharding, np.float32([0, 0, 0, last]).__getitem__)
+
+    with ox.checkpoint.Checkpointer(folder, max_checkpoints=1) as checkpointer:
+        for number, last in enumerate([1, 2, np.nan, np.nan]):
+            checkpointer.save(number, weights(last))
+        checkpointer.restore(weights(0), step=1)
+        checkpointer.save(2, weights(7))
+        assert_same_shards(checkpointer.restore(weights(0)), weights(7))
+
+
 def join(port, index):
     jax.config.update("jax_num_cpu_devices", 2)
     address = f"127.0.0.1:{port}"
@@ -86,6 +101,7 @@ def join(port, index):
 
 def main(folder, port, index):
     join(port, index)
+    diverge_and_go_back(f"{folder}/diverged")
     midway = train(start(jax.devices()), 0, SAVED_STEP)
     with ox.checkpoint.Checkpointer(folder, save_interval=SAVED_STEP, incremental=True) as checkpointer:
         checkpointer.save(0, [start(jax.devices()), host_values(0)])

@@ -75,6 +75,22 @@ def test_due_steps_are_kept_through_paged_listings_and_each_appears_by_its_last_
     assert sum(file.name == ".zarray" for file in objects(url)) == (4 if incremental else 0)
 
 
+@pytest.mark.parametrize("incremental", [False, True])
+def test_a_rollback_sets_the_abandoned_steps_aside_and_nan_never_evicts_the_last_sound_step(url, incremental):
+    with Checkpointer(url, max_checkpoints=2, incremental=incremental) as checkpointer:
+        for step in range(1, 5):
+            checkpointer.save(step, tree_at(step) | ({"frozen": np.full(5000, np.nan)} if step > 1 else {}))
+    assert checkpointer.steps() == [1, 3, 4]
+    with Checkpointer(url, max_checkpoints=2, incremental=incremental) as checkpointer:
+        checkpointer.restore(tree_at(0), step=1)
+        checkpointer.save(3, tree_at(30))
+    assert checkpointer.steps() == [1, 3]
+    assert_identical(Checkpointer(url).restore(tree_at(0)), tree_at(30))
+    for step in (3, 4):
+        abandoned = Checkpointer(f"{url}/set_aside_1").restore(tree_at(0), step=step)
+        assert_identical(abandoned["head"], tree_at(step)["head"])
+
+
 def test_a_sharded_run_restores_into_other_shardings_and_a_changed_optimizer(url):
     def split(devices, *spec):
         return NamedSharding(Mesh(jax.devices()[:devices], "x"), PartitionSpec(*spec))
@@ -281,6 +297,7 @@ def hold(proxy, text):
 def test_a_job_keeps_the_arrays_it_builds_on_while_another_evicts_their_step(url, proxy):
     slow = saved(url, tree_at(0), incremental=True)
     reached, release = hold(proxy, "step_3000/optaxext.json")
+    slow.restore(tree_at(9))
     slow.save(3000, tree_at(3))
     assert reached.wait(60)
     assert saved(url, np.ones(3), 1000, max_checkpoints=1).steps() == [1000]

@@ -155,20 +155,34 @@ def test_plateau_settings_come_from_like_and_its_progress_from_the_checkpoint(tm
         assert_identical(checkpointer.restore(placeholder), state)
 
 
-def test_a_changed_injected_rate_takes_effect_with_a_warning(tmp_path):
+@pytest.mark.parametrize("lowered", [1e-4, jnp.float32(1e-4)], ids=["python", "array"])
+def test_an_injected_rate_that_differs_is_refused_until_the_user_says_which_holds(tmp_path, lowered):
     inject = optax.inject_hyperparams(optax.adam)
-    state = inject(0.5).init(PARAMS)
-    state = state._replace(inner_state=scrambled(state.inner_state))
+    like = inject(0.1).init(PARAMS)
+    state = like._replace(inner_state=scrambled(like.inner_state))
+    assert_identical(saved(tmp_path, state).restore(like), state)
+    state = state._replace(hyperparams=state.hyperparams | {"learning_rate": lowered})
     checkpointer = saved(tmp_path, state)
-    assert_identical(checkpointer.restore(inject(0.5).init(PARAMS)), state)
-    with pytest.warns(UserWarning, match="learning_rate.* is now 0.25, and was 0.5"):
-        restored = checkpointer.restore(inject(0.25).init(PARAMS))
+    with pytest.raises(ValueError, match=r'(?s)"learning_rate".* was 1e-04 .* is 0.1 in like.*hyperparams="saved"'):
+        checkpointer.restore(like)
+    for restored, rate in [
+        (checkpointer.restore(like, hyperparams="saved"), 1e-4),
+        (checkpointer.restore(like, hyperparams="like"), 0.1),
+        (checkpointer.restore(abstract(like)), 1e-4),
+        (checkpointer.restore(inject(1e-4).init(PARAMS)), 1e-4),
+    ]:
+        assert restored.hyperparams["learning_rate"] == np.float32(rate)
+        assert_identical(restored.inner_state, state.inner_state)
+
+
+def test_an_injected_array_is_compared_too_and_a_schedule_may_become_a_constant(tmp_path):
+    inject, params = optax.inject_hyperparams(optax.sgd), {"w": jnp.ones(2)}
+    checkpointer = saved(tmp_path / "array", inject(jnp.array([0.5, 0.25])).init(params))
+    with pytest.raises(ValueError, match="hyperparams="):
+        checkpointer.restore(inject(jnp.array([0.5, 0.5])).init(params))
+    with pytest.warns(UserWarning, match="no use for"):
+        restored = saved(tmp_path / "schedule", inject(SCHEDULE).init(params)).restore(inject(0.25).init(params))
     assert restored.hyperparams["learning_rate"] == 0.25
-    assert_identical(restored.inner_state, state.inner_state)
-    state.hyperparams["learning_rate"] = 0.125  # as a training loop may
-    assert saved(tmp_path, state).restore(abstract(restored)).hyperparams["learning_rate"] == 0.125
-    with pytest.warns(UserWarning, match="was 0.125"):
-        checkpointer.restore(restored)
 
 
 def test_repeats_go_in_order_and_are_refused_when_their_number_changes(tmp_path):
@@ -220,13 +234,49 @@ def test_every_missing_and_misshapen_entry_is_reported_at_once(tmp_path):
         checkpointer.restore(like, missing="init")
 
 
-def test_new_leaves_start_as_in_like_and_extra_ones_are_skipped(tmp_path):
+def test_new_leaves_start_as_in_like_and_extra_ones_are_skipped_on_request(tmp_path):
     checkpointer = saved(tmp_path, {"kept": jnp.ones(2), "gone": jnp.ones(2)})
     like = {"kept": jnp.zeros(2), "new": jnp.arange(3)}
-    with pytest.warns(UserWarning, match='skipped: "gone"'):
-        assert_identical(checkpointer.restore(like, missing="init"), like | {"kept": jnp.ones(2)})
+    with pytest.raises(ValueError, match=r'(?s)"gone" was saved.*extra="skip"'):
+        checkpointer.restore(like, missing="init")
+    assert_identical(checkpointer.restore(like, missing="init", extra="skip"), like | {"kept": jnp.ones(2)})
     with pytest.raises(ValueError, match='"new" is missing, and abstract in like'):
         checkpointer.restore(abstract(like), missing="init")
+
+
+MODELS = {
+    "named": lambda depth: {f"layer_{n}": {"w": jnp.full(2, n)} for n in range(depth)},
+    "listed": lambda depth: [jnp.full(2, n) for n in range(depth)],
+    "nested": lambda depth: {"model": {"layers": [{"gain": jnp.float32(n)} for n in range(depth)]}},
+}
+RUNS = {
+    "alone": lambda model: model,
+    "in a run": lambda model: {"step": 3, "params": model, "opt_state": optax.trace(0.9).init(model)},
+    "in a tuple": lambda model: (model, optax.trace(0.9).init(model)),
+}
+
+
+@pytest.mark.parametrize("run", RUNS)
+@pytest.mark.parametrize("model", MODELS)
+def test_four_layers_are_not_restored_into_two(tmp_path, model, run):
+    checkpointer = saved(tmp_path, RUNS[run](MODELS[model](4)))
+    with pytest.raises(ValueError, match=r'(?s)[_/"]2.* has no place.*[_/"]3.* has no place.*extra="skip"'):
+        checkpointer.restore(RUNS[run](MODELS[model](2)))
+
+
+def test_layers_beside_the_step_are_still_layers(tmp_path):
+    with pytest.raises(ValueError, match="layer_3"):
+        saved(tmp_path, MODELS["named"](4) | {"step": 1}).restore(MODELS["named"](3) | {"step": 0})
+
+
+def test_a_part_of_a_run_is_restored_in_silence(tmp_path, caplog):
+    rest = {"opt_state": trained(ox.accumulate(BOTH, 8)), "ema": PARAMS, "step": 3, "key": jax.random.key(0)}
+    for nest in (lambda run: run, lambda run: {"state": run}):
+        checkpointer = saved(tmp_path, nest({"params": PARAMS} | rest))
+        assert_identical(checkpointer.restore(abstract(nest({"params": PARAMS}))), nest({"params": PARAMS}))
+        assert checkpointer.restore(nest({"step": 0})) == nest({"step": 3})
+    assert_identical(saved(tmp_path, {"w": PARAMS, "o": rest["opt_state"]}).restore({"w": PARAMS}), {"w": PARAMS})
+    assert not caplog.text
 
 
 def run_for(params):
@@ -307,6 +357,16 @@ def test_a_parameter_that_joins_at_step_10000_steps_no_further_than_in_a_fresh_o
         late_sizes, fresh_sizes = (np.linalg.norm(updates[name], axis=1) for updates in (late, fresh))
         assert 0.5 < late_sizes[:20].max() / fresh_sizes[:20].max() <= 1.001
     assert_close(late["old"][-1], noisy_updates(tx, state, {"old": 1.0}, 5000)[1]["old"][-1], rtol=0.1)
+
+
+@pytest.mark.parametrize("factory", [optax.adam, optax.amsgrad, optax.adabelief, optax.adamax, optax.adan])
+def test_a_parameter_that_joins_late_steps_by_default_as_its_peers_do(tmp_path, factory):
+    tx = factory(1.0, weight_decay=0.0) if factory is optax.adan else factory(1.0)
+    state, _ = noisy_updates(tx, tx.init({"old": jnp.ones(4)}), {"old": 1e-3}, 5000)
+    restored = saved(tmp_path, state).restore(tx.init({"old": jnp.ones(4), "new": jnp.ones(4)}), missing="init")
+    updates = noisy_updates(tx, restored, {"old": 1e-3, "new": 1e-3}, 300)[1]
+    assert np.abs(updates["new"]).max() < 1.2 * np.abs(updates["old"]).max()
+    assert_close(updates["new"][-50:].mean(), updates["old"][-50:].mean(), rtol=0.1)
 
 
 def test_a_late_parameter_leaves_adams_moments_and_the_schedule_as_they_were(tmp_path):

@@ -69,6 +69,9 @@ def test_a_run_saved_by_two_processes_resumes_in_one_to_the_same_result(tmp_path
     outputs = finish(*(python("-m", "tests.checkpoint.distributed_run", tmp_path, port, index) for index in range(2)))
     assert all(f"raised: Step {LAST_STEP + 1} was not saved" in output for output in outputs)
 
+    assert Checkpointer(tmp_path / "diverged").steps() == [2]
+    assert Checkpointer(tmp_path / "diverged" / "set_aside_1").steps() == [3]
+
     checkpointer, like = Checkpointer(tmp_path), start(jax.devices()[:1])
     assert checkpointer.steps() == [0, SAVED_STEP, LAST_STEP]
     midway, own = checkpointer.restore([like, host_values(0)], step=SAVED_STEP)

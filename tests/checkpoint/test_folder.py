@@ -30,22 +30,22 @@ def test_due_and_forced_steps_are_saved_and_the_highest_are_kept(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["step_10", "step_101", "step_5"]
 
 
-def test_only_force_replaces_a_step(tmp_path):
+def test_a_run_replaces_the_step_at_which_it_stands_and_force_any_other(tmp_path):
     checkpointer = saved(tmp_path, tree_at(0))
     size = bytes_in(tmp_path)
-    with pytest.warns(UserWarning, match="Step 0 is already"):
-        assert not checkpointer.save(0, tree_at(1))
-    assert_identical(checkpointer.restore(tree_at(9)), tree_at(0))
-    assert not checkpointer.save(0, tree_at(0))  # as a resumed loop does, which needs no warning
-    assert checkpointer.save(0, tree_at(2), force=True)
-    assert_identical(checkpointer.restore(tree_at(9)), tree_at(2))
+    checkpointer.restore(tree_at(9))
+    for version in (1, 2):
+        assert checkpointer.save(0, tree_at(version))
+        assert_identical(checkpointer.restore(tree_at(9)), tree_at(version))
+    with Checkpointer(tmp_path) as other:
+        assert other.save(0, tree_at(3), force=True)
+    assert_identical(other.restore(tree_at(9)), tree_at(3))
     assert bytes_in(tmp_path) < 1.1 * size
 
 
 def test_an_earlier_step_neither_vanishes_nor_evicts_a_later_one(tmp_path):
     checkpointer = saved(tmp_path, 1, step=9000, max_checkpoints=1)
-    with pytest.warns(UserWarning, match="holds later steps, up to 9000"):
-        checkpointer.save(0, 2)
+    checkpointer.save(0, 2)
     assert checkpointer.steps() == [0, 9000]
 
 
@@ -136,8 +136,8 @@ def test_a_step_that_does_not_exist_is_an_error_and_reading_makes_no_folder(tmp_
 def test_a_folder_of_plain_orbax_checkpoints_is_not_silently_empty(tmp_path, layout):
     (tmp_path / layout).parent.mkdir(parents=True, exist_ok=True)
     (tmp_path / layout).write_text("{}")
-    with pytest.warns(UserWarning, match="from_optax"):
-        assert Checkpointer(tmp_path).steps() == []
+    with pytest.raises(ValueError, match="from_optax"):
+        Checkpointer(tmp_path).steps()
     with pytest.raises(FileNotFoundError, match="from_optax"):
         Checkpointer(tmp_path).restore(0)
 
@@ -176,5 +176,6 @@ def test_bad_arguments_are_refused(tmp_path):
     for step in (-1, 0.5, "3", True, {"params": 1}):
         with pytest.raises(ValueError, match="step must"):
             checkpointer.save(step, 0)
-    with pytest.raises(ValueError, match="missing must"):
-        checkpointer.restore(0, missing="ignore")
+    for name in ("missing", "extra", "hyperparams", "schedules"):
+        with pytest.raises(ValueError, match=f"{name} must"):
+            checkpointer.restore(0, **{name: "ignore"})

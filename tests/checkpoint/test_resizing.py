@@ -81,7 +81,7 @@ def test_what_a_resize_cannot_mend_is_refused(tmp_path, like, message):
         saved(tmp_path, np.ones((3, 4), np.float32)).restore(like, resize=True)
 
 
-def test_moments_an_average_and_an_open_window_follow_through_fuse_and_a_rename(tmp_path, caplog):
+def test_moments_an_average_and_an_open_window_follow_through_fuse_and_a_rename(tmp_path):
     tx = ox.average_weights(ox.accumulate(ox.fuse(optax.adam(0.1)), 4), debias=True)
     old, new = (random_tree({name: (rows, 2), "other": (3, 2)}, rows) for name, rows in (("old", 3), ("new", 5)))
     state = scrambled(tx.init(old))
@@ -91,13 +91,24 @@ def test_moments_an_average_and_an_open_window_follow_through_fuse_and_a_rename(
     fused = checkpointer.restore(tx.init(new), resize=True, rename={"old": "new"})
     after = saved(tmp_path / "again", fused).restore(plain.init(new))
     assert_equal(after.average["new"], np.r_[state.average["old"], new["new"][3:]])
-    for part in (lambda own: own.buffer, lambda own: own.inner[0].mu, lambda own: own.inner[0].nu):
+    for part in (lambda own: own.buffer, lambda own: own.inner[0].mu):
         assert_equal(part(after.inner)["new"], np.pad(part(before.inner)["old"], [(0, 2), (0, 0)]))
         assert_equal(part(after.inner)["other"], part(before.inner)["other"])
     assert_identical(after.inner.window, state.inner.window)
-    assert "restart_corrections=True bounds them" in caplog.text
+    nu = before.inner.inner[0].nu["old"]
+    assert_close(after.inner.inner[0].nu["new"], np.r_[nu, [np.mean(nu, 0)] * 2])
     restarted = checkpointer.restore(plain.init(new), resize=True, rename={"old": "new"}, restart_corrections=True)
     assert (after.inner.inner[0].count, restarted.inner.inner[0].count) == (7, 0)
+
+
+@pytest.mark.parametrize("factory", [optax.adamw, optax.amsgrad, optax.rmsprop, optax.adagrad])
+@pytest.mark.parametrize("shape", [(6, 3), (4, 5)])
+def test_new_rows_and_columns_step_as_far_as_old_ones_under_optaxs_moments(tmp_path, factory, shape):
+    tx = factory(1e-3)
+    run, _ = stepped(tx, run_of(tx, (4, 3)), np.full((5000, 4, 3), 3, np.float32))
+    run = saved(tmp_path, run).restore(run_of(tx, shape), resize=True)
+    updates = np.abs(stepped(tx, run, np.full((100, *shape), 3, np.float32))[1])
+    assert_close(updates[:, -1, -1].max(), updates[:, 0, 0].max(), rtol=0.01)
 
 
 def test_boxes_shardings_and_keys_are_kept_and_an_abstract_state_serves(tmp_path):

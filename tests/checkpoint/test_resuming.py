@@ -55,7 +55,7 @@ REGROUPINGS = {
 def test_moments_and_clocks_follow_their_parameters_into_other_groups(tmp_path, name):
     before, after = REGROUPINGS[name]
     if name == "merged":
-        warnings.filterwarnings("ignore", "Extra entries.*GroupState")
+        warnings.filterwarnings("ignore", ".*no use for.*GroupState")
     params, state = train(before, PARAMS, GRADIENTS[:5])
     restored = saved(tmp_path, state).restore(after.init(PARAMS))
     assert_close(train(after, params, GRADIENTS[5:], restored)[0], train(before, params, GRADIENTS[5:], state)[0])
@@ -85,18 +85,40 @@ SCHEDULED = {
 
 @pytest.mark.parametrize("name", SCHEDULED)
 @pytest.mark.parametrize("make", [lambda init: init, jax.jit, lambda init: lambda params: jax.eval_shape(init, params)])
-def test_a_restore_past_the_end_of_the_schedule_names_the_remedy(tmp_path, name, make):
+def test_a_restore_past_the_end_of_the_schedule_is_refused_with_the_remedy(tmp_path, name, make):
     long, short = (SCHEDULED[name](falling(steps)) for steps in (2000, 500))
     checkpointer = saved(tmp_path, at_step(long.init(PARAMS), 1000))
-    with pytest.warns(UserWarning, match="read at 1000.*restart_schedules"):
+    with pytest.raises(ValueError, match=r'(?s)read at 1000.*schedules="restart"'):
         checkpointer.restore(make(short.init)(PARAMS))
     checkpointer.restore(make(long.init)(PARAMS))
 
 
-def test_a_run_that_has_just_finished_gets_no_warning_but_a_new_schedule_of_its_length_does(tmp_path):
+@pytest.mark.parametrize("name", SCHEDULED)
+def test_an_ended_schedule_can_be_restarted_or_kept(tmp_path, name):
+    long, short = (SCHEDULED[name](falling(steps)) for steps in (2000, 500))
+    checkpointer = saved(tmp_path, at_step(long.init(PARAMS), 1000))
+    for choice, rate in {"restart": 0.5, "keep": 0}.items():
+        state = checkpointer.restore(short.init(PARAMS), schedules=choice)
+        assert set(map(float, ox.learning_rates(short.update(PARAMS, state, PARAMS)[1]).values())) == {rate}
+
+
+def test_a_group_that_stopped_by_plan_resumes_while_another_trains(tmp_path):
+    def stopping(first, second):
+        rates = {"a": falling(first), "b": falling(second)}
+        return ox.partition({name: ox.Group(optax.sgd, name, learning_rate=rate) for name, rate in rates.items()})
+
+    checkpointer = saved(tmp_path, train(stopping(2, 20), PARAMS, GRADIENTS)[1])
+    checkpointer.restore(stopping(2, 20).init(PARAMS))
+    with pytest.raises(ValueError, match='group "b" has ended'):
+        checkpointer.restore(stopping(2, 5).init(PARAMS))
+    with pytest.raises(ValueError, match='group "a" has ended'):
+        saved(tmp_path, train(stopping(2, 2), PARAMS, GRADIENTS)[1]).restore(stopping(2, 2).init(PARAMS))
+
+
+def test_a_run_that_has_just_finished_opens_but_not_under_a_new_schedule_of_its_length(tmp_path):
     tx = ox.adafactor(falling(3))
     like, checkpointer = tx.init(PARAMS), saved(tmp_path, train(tx, PARAMS, GRADIENTS[:3])[1])
-    with pytest.warns(UserWarning, match="restart_schedules"):
+    with pytest.raises(ValueError, match="has ended"):
         checkpointer.restore(ox.adafactor(falling(3, peak=0.1)).init(PARAMS))
     checkpointer.restore(like)
     checkpointer.restore(ox.adafactor(0.0).init(PARAMS))

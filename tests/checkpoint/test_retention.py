@@ -47,17 +47,6 @@ def test_runs_that_share_a_linked_shared_folder_keep_their_steps(tmp_path):
     assert_identical(tuned.restore(tree_at(0)), tree_at(1))
 
 
-@pytest.mark.parametrize(("keep", "kept"), [(3, [10, 11, 12, 13, 20, 30]), (1, [10, 13, 20, 30])])
-def test_the_step_that_a_run_went_back_to_stays(tmp_path, keep, kept):
-    for step in (10, 20, 30):
-        saved(tmp_path, step, step)
-    checkpointer = Checkpointer(tmp_path, save_interval=1, max_checkpoints=keep)
-    checkpointer.restore(0, step=10)
-    with pytest.warns(UserWarning, match="later steps, up to 30.*Delete or rename"):
-        assert all(checkpointer.save(step, step) for step in (11, 12, 13))
-    assert checkpointer.steps() == kept
-
-
 @pytest.mark.parametrize("name", ["best", "kept/best"])
 def test_a_renamed_incremental_step_keeps_its_arrays(tmp_path, name):
     saved(tmp_path, tree_at(1), 1, incremental=True)

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import os
 import random
-import warnings
+import shutil
 from types import SimpleNamespace
 from unittest import mock
 
@@ -58,32 +58,42 @@ class Run:
         self.start()
 
     def start(self):
-        self.keep, self.step, self.resumed = self.rng.randint(1, 3), max(self.versions, default=0), None
-        options = {"max_checkpoints": self.keep, "incremental": self.rng.random() < 0.6}
-        self.checkpointer = Checkpointer(self.path, **options)
+        self.keep = self.rng.randint(1, 3)
+        self.roll_back(Checkpointer(self.path).latest_step())
 
     def save(self, version, *, may_die=False):
-        self.step += self.rng.randint(0, 2)
-        changes = self.rng.randrange(30)
+        self.step += self.rng.randint(0 if self.resumed is None else 1, 2)
+        changes = self.rng.randrange(40)
         with killed_after(changes) if may_die else contextlib.nullcontext(), self.checkpointer:
             self.checkpointer.save(self.step, tree_of(version), force=True)
-        steps = Checkpointer(self.path).steps()
-        old = {*self.versions, self.step}
-        counted = sorted(step for step in old if step <= self.step and (step not in self.pins or step == self.step))
-        evicted = set(counted[: -self.keep]) - ({self.resumed} if max(old) > self.step else set())
-        is_saved = self.step in steps and Checkpointer(self.path).restore(tree_of(0), step=self.step)["id"] == version
-        if not may_die:
-            assert is_saved
-            assert set(steps) == old - evicted
-        assert set(self.versions) - set(steps) <= (evicted if is_saved else self.links & {self.step})
+        reader = Checkpointer(self.path)
+        steps, set_aside = reader.steps(), self.set_aside_versions()
+        is_saved = self.step in steps and reader.restore(tree_of(0), step=self.step)["id"] == version
+        assert is_saved or may_die
+        if is_saved:
+            assert reader.restore(tree_of(0))["id"] == version
+        for step, old in self.versions.items():
+            is_gone = (step not in steps or (is_saved and step == self.step)) and old not in set_aside
+            if is_gone and step not in self.links:
+                newer = [other for other in {*self.versions, self.step} if step < other <= self.step]
+                assert is_saved
+                assert step not in self.pins
+                assert step == self.step or len(newer) >= self.keep
         self.links = (self.links & set(steps)) - ({self.step} if is_saved else set())
         self.versions = {step: version if is_saved and step == self.step else self.versions[step] for step in steps}
+        self.resumed = None
         if may_die:
             self.start()
 
+    def set_aside_versions(self):
+        readers = [Checkpointer(folder) for folder in self.path.glob("set_aside_*")]
+        return {reader.restore(tree_of(0), step=step)["id"] for reader in readers for step in reader.steps()}
+
     def roll_back(self, step):
-        assert_identical(self.checkpointer.restore(tree_of(0), step=step), tree_of(self.versions[step]))
-        self.step = self.resumed = step
+        self.checkpointer = Checkpointer(self.path, max_checkpoints=self.keep, incremental=self.rng.random() < 0.6)
+        if step is not None:
+            self.checkpointer.restore(tree_of(0), step=step)
+        self.step, self.resumed = step or 0, step
 
     def pin(self, step):
         self.checkpointer.pin(step)
@@ -106,13 +116,12 @@ class Run:
     def check(self):
         for step, version in self.versions.items():
             restored = Checkpointer(self.path).restore(tree_of(0), step=step)
-            # The lender may have replaced a linked step.
+            # The lender may have saved a linked step anew.
             assert_identical(restored, tree_of(restored["id"] if step in self.links else version))
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_nothing_that_is_needed_is_lost_and_all_else_is_collected(tmp_path, seed):
-    warnings.filterwarnings("ignore", ".*holds later steps")
     rng = random.Random(seed)
     runs = [Run(tmp_path / name, rng) for name in ("one", "two")]
     for version in range(1, 41):
@@ -132,5 +141,9 @@ def test_nothing_that_is_needed_is_lost_and_all_else_is_collected(tmp_path, seed
             place.rename(run.path / f"step_{step}")
             run.versions[step] = version
         run.check()
+        run.start()
         run.save(99)
+        for folder in run.path.glob("set_aside_*"):
+            shutil.rmtree(folder)
+        run.save(100)
         assert all(name.endswith(".pinned") for name in leftovers(str(run.path)))

@@ -117,7 +117,8 @@ def test_one_checkpoint_fits_every_container(tmp_path):
     model = nnx.Linear(2, 3, rngs=nnx.Rngs(0))
     boxed = plain | {"kernel": nn.Partitioned(plain["kernel"], ("x", None))}
     likes = [(own, tx.init(own)) for own in (freeze(plain), boxed, Layer(**plain), nnx.state(model))]
-    for params, state in [*likes, (nnx.state(model), nnx.Optimizer(model, tx, wrt=nnx.Param).opt_state)]:
+    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+    for params, state in [*likes, (nnx.state(model), optimizer.opt_state)]:
         like = {"params": params, "opt": state}
         restored = checkpointer.restore(like)
         assert jax.tree.structure(restored) == jax.tree.structure(like)

@@ -1,5 +1,6 @@
 """What the checkpoint tests share."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -15,10 +16,17 @@ REPOSITORY = Path(__file__).parents[2]
 
 
 def saved(folder, tree, step=0, **options):
-    """A new Checkpointer on `folder`, after another has saved `tree` there."""
+    """A new Checkpointer on `folder`, after another has gone on with the run there and saved `tree`."""
     with Checkpointer(folder, **options) as writer:
+        resume(writer)
         assert writer.save(step, tree, force=True)
     return Checkpointer(folder, **options)
+
+
+def resume(checkpointer):
+    """Joins the latest run, if it can be read, and loads nothing."""
+    with contextlib.suppress(ValueError, OSError):
+        checkpointer.restore({}, extra="skip")
 
 
 def scrambled(tree, seed=0):

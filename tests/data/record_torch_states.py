@@ -56,11 +56,11 @@ def run(optimizer_class, preset, options, shapes, grads):
 
 def check_tensors(tensors, lists, shapes, tx):
     like = tx.init({name: np.zeros(shape, np.float32) for name, shape in shapes.items()})
-    expected = ox.interop.from_torch(lists, list(shapes), like)
+    expected = ox.interop.from_torch(lists, list(shapes), like, transpose=[])
     halved = copy.deepcopy(tensors)
     halved["state"] = jax.tree.map(lambda x: x.bfloat16() if torch.is_tensor(x) else x, halved["state"])
     for state_dict, rtol in ((tensors, 0), (halved, 2**-8)):
-        state = ox.interop.from_torch(state_dict, list(shapes), like)
+        state = ox.interop.from_torch(state_dict, list(shapes), like, transpose=[])
         for ours, theirs in zip(jax.tree.leaves(state), jax.tree.leaves(expected), strict=True):
             np.testing.assert_allclose(ours, theirs, rtol=rtol)
 
