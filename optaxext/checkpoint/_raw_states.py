@@ -104,7 +104,8 @@ def _states_in(tree: Any) -> list[Any]:
 
 def _known_types() -> list[Any]:
     """An empty example of each. Of Optax's states with equal fields, Adam's and the schedule's are the usual ones."""
-    kinds = [optax.ScaleByAdamState, optax.ScaleByScheduleState, optax.MaskedState, *_by_type, *vars(optax).values()]
+    usual = [optax.ScaleByAdamState, optax.ScaleByScheduleState, optax.MaskedState]
+    kinds: list[Any] = [*usual, *_by_type, *vars(optax).values()]
     states = [kind for kind in kinds if hasattr(kind, "_fields") and kind.__name__ not in NOT_STATES]
     return [kind._make([None] * len(kind._fields)) for kind in states]
 

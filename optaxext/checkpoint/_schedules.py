@@ -43,7 +43,9 @@ def ended_schedules(like: Any, restored: Any) -> list[str]:
 
     A group that had stopped before the save is left alone while another trains, as a run may plan it so.
     """
-    lines, stopped, rates = [], [], _with_rates(restored)
+    lines: list[str] = []
+    stopped: list[str] = []
+    rates = _with_rates(restored)
     for (fresh, group), (state, _) in zip(_with_rates(like), rates, strict=True):
         # A schedule is the user's code, and may need what only the training step has.
         with contextlib.suppress(Exception):
