@@ -41,13 +41,13 @@ class _Loop:
         attention: What they compute.
         blocking: The size of their blocks.
         known_count: How many blocks each head needs, if that is known while tracing.
-        widens: Whether products take float32 operands, which is faster on a CPU.
+        is_on_cpu: There, products are faster on float32 operands.
     """
 
     attention: Attention
     blocking: Blocking
     known_count: int | None
-    widens: bool
+    is_on_cpu: bool
 
     def differentiable(self) -> Self:
         return dataclasses.replace(self, known_count=self.known_count or ALL_BLOCKS)
@@ -59,7 +59,7 @@ class _Loop:
     def _product(self, first: jax.Array, second: jax.Array, which: int, like: jax.Array | None = None) -> jax.Array:
         """first @ second, summed over the leading axes that `like` lacks, at the precision of the model's product."""
         wide = self.attention.wide_dtype
-        dtype = wide if self.widens else min(first.dtype, second.dtype, key=lambda dtype: dtype.itemsize)
+        dtype = wide if self.is_on_cpu else min(first.dtype, second.dtype, key=lambda dtype: dtype.itemsize)
         leading = np.broadcast_shapes(first.shape[:-2], second.shape[:-2]) if like is None else like.shape[:-2]
 
         def labels(shape: Shape) -> str:
@@ -166,11 +166,14 @@ class _Backward(_Loop):
 
             d_shares, d_gate_sides = before_gate(self._product(own_cotangent, own_values.mT, 1))
             d_product, d_score_sides = before_scores(shares * (d_shares - block.read(mean, OF_QUERIES)))
-            # The gradients of the keys and values are built transposed, or XLA:CPU would transpose the scores.
+            # XLA:CPU's fast products sum over the first operand's last axis. So these gradients are built transposed,
+            # from stored transposes of the small operands.
+            flipped = own_queries.mT, own_cotangent.mT
+            flipped = lax.optimization_barrier(flipped) if self.is_on_cpu else flipped
             return [
                 block.add(totals[0], OF_QUERIES, self._product(d_product, own_keys, 0, own_queries)),
-                block.add(totals[1], OF_KEYS_LAST, self._product(own_queries.mT, d_product, 0, own_keys)),
-                block.add(totals[2], OF_KEYS_LAST, self._product(own_cotangent.mT, weights, 1, own_values)),
+                block.add(totals[1], OF_KEYS_LAST, self._product(flipped[0], d_product, 0, own_keys)),
+                block.add(totals[2], OF_KEYS_LAST, self._product(flipped[1], weights, 1, own_values)),
                 *(
                     block.add(own, OF_SCORES, d_gate_sides[at] + d_score_sides[at])
                     for at, own in zip(self.learned, totals[3:], strict=True)
@@ -251,7 +254,7 @@ def _gradients(forward: _Forward, kept: Any, cotangent: Any) -> tuple[Any, ...]:
     gradients: list[Any] = [None] * len(operands)
     if isinstance(cotangent, jax.custom_derivatives.SymbolicZero):
         return tuple(gradients)
-    backward = _Backward(forward.attention, forward.blocking, forward.known_count, forward.widens, tuple(learned))
+    backward = _Backward(forward.attention, forward.blocking, forward.known_count, forward.is_on_cpu, tuple(learned))
     places = [0, 1, 2, *(3 + at for at in learned)]
     for at, gradient in zip(places, call_kernel(backward, *operands, *results, cotangent), strict=True):
         gradients[at] = sharded_like(jax.typeof(operands[at]), gradient)
