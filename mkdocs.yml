@@ -65,7 +65,8 @@ nav:
   - Your model:
       - models.md
       - trainers.md
-  - Memory:
+  - Memory and speed:
+      - attention.md
       - memory-limit.md
       - train-step.md
   - Optimizers:

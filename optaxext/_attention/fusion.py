@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 from jax import lax
+from jax.interpreters import ad
 
 from optaxext._advice.mistakes import SetupWarning
 from optaxext._attention.blocks import sharded_like
@@ -25,6 +26,8 @@ from optaxext._program.blocks import on_mesh_of
 from optaxext._program.costs import device_bytes
 from optaxext._program.graph import Graph, Op, Value
 
+_CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
+_CLOSURE = "The model has a custom derivative that closes over a value. Pass that value to its function instead."
 _FRAMEWORKS = frozenset({"equinox", "flax", "haiku", "jax", "jaxtyping", "keras", "optaxext"})
 
 
@@ -57,12 +60,34 @@ def fuse_graph(graph: Graph, target: Target) -> tuple[Graph, tuple[AttentionSite
             sites.clear()
             live = Graph.of(versions.without_dead_code(graph.jaxpr()), graph.inputs)
             fused = _Fusion(target, sites).fused(live, Scope({}, set()))
+        if fused is not None and any(map(_has_rule_with_closure, graph.ops)):
+            return graph, _as_written(sites, _CLOSURE)
         graph = graph if fused is None else Graph.traced(fused.run, graph.inputs)
     except Exception as error:  # JAX keeps adding types and primitives, and the model as it was written is right
         reason = f"It could not be fused ({type(error).__name__}: {error})."
         warnings.warn(f"Attention runs as it is written. {reason} Please report this.", SetupWarning, stacklevel=2)
-        sites = [AttentionSite(site.where, None, reason) for site in sites]
+        return graph, _as_written(sites, reason)
     return graph, tuple(dict.fromkeys(sites))
+
+
+def _as_written(sites: Sequence[AttentionSite], reason: str) -> tuple[AttentionSite, ...]:
+    return tuple(dict.fromkeys(AttentionSite(site.where, None, reason) for site in sites))
+
+
+def _has_rule_with_closure(op: Op) -> bool:
+    """Such a rule only works while its function is being traced, so a rewritten trace cannot be differentiated."""
+    if op.name not in _CUSTOM_RULES:
+        return False
+
+    def cotangents(*arguments: Any) -> Any:
+        results, backward = jax.vjp(lambda *same: op.run(same), *arguments)
+        return backward(jax.tree.map(lambda own: ad.zeros_like_aval(jax.typeof(own).to_tangent_aval()), results))
+
+    try:
+        closed = jax.make_jaxpr(cotangents)(*(value.aval for value in op.inputs))
+    except Exception as error:  # any other error is the rule's own, and only matters if the model reaches it
+        return isinstance(error, jax.errors.UnexpectedTracerError)
+    return any(isinstance(constant, jax.core.Tracer) for constant in closed.consts)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,7 +132,7 @@ class _Fusion:
         return None
 
     def _with_fused_programs(self, op: Op, scope: Scope) -> Op | None:
-        if op.name in ("custom_jvp_call", "custom_vjp_call") or not _may_attend([op]):
+        if op.name in _CUSTOM_RULES or not _may_attend([op]):
             return None  # to rebuild such a call would lose its derivative
         programs, changed = [], False
         for at, program in enumerate(calls.programs(op)):

@@ -135,6 +135,16 @@ def test_under_vmap_each_example_has_its_own_gradient():
     assert_close(found(QKV[1][0], QKV[0]), right(QKV[1][0], QKV[0]))
 
 
+def test_a_derivative_rule_that_closes_over_a_value_keeps_working():
+    def function(x, scales):
+        scale = scales.mean()
+        scaled_gradient = jax.custom_vjp(lambda same: same)
+        scaled_gradient.defvjp(lambda same: (same, None), lambda _, cotangent: (scale * cotangent,))
+        return attend((scaled_gradient(x[0]), *x[1:]))
+
+    check(function, QKV, jnp.arange(5.0), kernels=(None,))
+
+
 def test_without_jit():
     assert_close(ox.fuse_attention(attend)(QKV), attend(QKV))
 
