@@ -32,7 +32,6 @@ from optaxext._optimizers.preset_options import (
     check_flags,
     eps_pair,
     given_or_relative,
-    last_two,
     optax_decay,
     product,
     pytorch_decay,
@@ -182,7 +181,8 @@ def transformers(
         momentum=beta1,
         weight_decay=weight_decay,
         weight_decay_mask=weight_decay_mask,
-        axes=last_two(axes),
+        axes=axes,
+        factors_last_two=True,
         variant=Variant(decay_scaled_by="step_size"),
     )
     return from_recipe(recipe)
@@ -241,7 +241,8 @@ def torch(
         min_parameter_scale=min_scale,
         weight_decay=None if is_off(weight_decay) else product(weight_decay, lr),
         weight_decay_mask=weight_decay_mask,
-        axes=last_two(axes),
+        axes=axes,
+        factors_last_two=True,
         variant=Variant(decay_scaled_by="nothing", maximize=bool(maximize)),
     )
     return from_recipe(recipe)
@@ -395,7 +396,8 @@ def bit_transformer(
         momentum=beta1,
         weight_decay=weight_decay,
         weight_decay_mask=weight_decay_mask,
-        axes=last_two(axes),
+        axes=axes,
+        factors_last_two=True,
         variant=Variant(momentum_before_rate=True, decay_scaled_by="step_size"),
     )
     tx = from_recipe(recipe)

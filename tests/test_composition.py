@@ -21,7 +21,7 @@ PLACES = {
 
 
 def rounded():
-    return optax.chain(ox.adafactor(1e-3), ox.stochastic_rounding())
+    return optax.chain(ox.adafactor(1e-3, rounding=None), ox.stochastic_rounding())
 
 
 @pytest.mark.lenient

@@ -61,7 +61,10 @@ OUTERS = {
     ],
 )
 def test_a_wrapper_may_map_over_a_fresh_state_and_its_own(outer, dtype, box):
-    params, inner = random_tree({"w": (8, 4)}, dtype=dtype), optax.chain(ox.adafactor(1e-3), ox.kahan_summation())
+    params, inner = (
+        random_tree({"w": (8, 4)}, dtype=dtype),
+        optax.chain(ox.adafactor(1e-3, rounding=None), ox.kahan_summation()),
+    )
     gradients = gradients_like(params, 4)
     expected = train(inner, train(inner, params, gradients[:2])[0], gradients[2:])[0]
     assert_close(train(OUTERS[outer](resetting(inner, box)), params, gradients)[0], expected)
@@ -71,7 +74,7 @@ def test_a_wrapper_may_map_over_a_fresh_state_and_its_own(outer, dtype, box):
 @pytest.mark.parametrize(
     "inner",
     [
-        ox.normuon(0.1),
+        ox.normuon(0.1, matrices="**"),
         ox.skip_spikes(optax.chain(ox.came(0.1), ox.kahan_summation("int8"))),
         ox.accumulate(ox.partition({"all": ox.Group(optax.sgd, learning_rate=0.1, clock="token")}), 2),
     ],

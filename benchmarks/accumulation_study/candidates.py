@@ -7,12 +7,13 @@ from typing import Any
 import optax
 
 import optaxext as ox
+from benchmarks.learning.candidates import normuon
 from benchmarks.learning.lab import Candidate
 from benchmarks.learning.tuning import Grid
 
 FIXED = "fixed"
 # With each, where the search for its rate starts.
-OPTIMIZERS = {"adafactor": (ox.adafactor, 3e-2), "normuon": (ox.normuon, 5e-3)}
+OPTIMIZERS = {"adafactor": (ox.adafactor, 3e-2), "normuon": (normuon, 5e-3)}
 
 # Each is made from the schedule. The settings were chosen on the tuning seed.
 RULES: dict[str, Callable[[optax.Schedule], Any]] = {

@@ -18,6 +18,9 @@ _MIN_FACTORED = 32
 # A setting that hardly matters would otherwise follow the noise of one seed for ever.
 _NOISE = 0.002
 
+# For the demo's model.
+normuon = functools.partial(ox.normuon, matrices="encoder/**/kernel")
+
 
 def _kernels(params: Any) -> Any:
     return jax.tree.map_with_path(lambda keys, _: "kernel" in jax.tree_util.keystr(keys), params)
@@ -37,13 +40,13 @@ def _ours(optimizer: Callable[..., Any], grids: dict[str, Grid], **options: Any)
 
 
 def _int8_normuon(**options: Any) -> Candidate:
-    return _ours(ox.normuon, _grids(5e-3, 0.1), dtype_momentum="int8", **options)
+    return _ours(normuon, _grids(5e-3, 0.1), dtype_momentum="int8", **options)
 
 
 CANDIDATES = {
     BASELINE: Candidate(_adamw, _grids(3e-3, 0.1) | {"one_minus_b2": Grid(0.03, highest=0.5, tolerance=_NOISE)}),
     NORMUON: _int8_normuon(),
-    "ox.normuon, no momentum": _ours(ox.normuon, _grids(3e-3, 0.1), momentum=None),
+    "ox.normuon, no momentum": _ours(normuon, _grids(3e-3, 0.1), momentum=None),
     "ox.adafactor": _ours(ox.adafactor, _grids(2e-2, 0.01)),
 }
 

@@ -1,4 +1,4 @@
-"""What bfloat16 weights lose at a fine-tuning rate, and what the two rounding links win back.
+"""What bfloat16 weights lose at a fine-tuning rate, and what rounding wins back.
 
 For each seed the demo's model is trained briefly in float32 and rounded to bfloat16. Four copies then go on from those
 same weights, on the same batches, with Adafactor at a low constant rate. The arithmetic is float32 in all of them, so
@@ -9,7 +9,6 @@ import dataclasses
 import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -20,11 +19,13 @@ from optaxext.demo import training
 from optaxext.demo.data import BATCH_SIZE, load_corpus
 from optaxext.demo.model import Size, init_model
 
+_unrounded = functools.partial(ox.adafactor, rounding=None)
+
 VARIANTS = {
-    "float32": (jnp.float32, optax.identity),
-    "bfloat16": (jnp.bfloat16, optax.identity),
-    "bfloat16 + kahan_summation": (jnp.bfloat16, ox.kahan_summation),
-    "bfloat16 + stochastic_rounding": (jnp.bfloat16, ox.stochastic_rounding),
+    "float32": (jnp.float32, ox.adafactor),
+    "bfloat16, rounding=None": (jnp.bfloat16, _unrounded),
+    "bfloat16 + kahan_summation": (jnp.bfloat16, lambda rate: optax.chain(_unrounded(rate), ox.kahan_summation())),
+    "bfloat16": (jnp.bfloat16, ox.adafactor),
 }
 
 
@@ -47,7 +48,7 @@ def measure(settings: Settings) -> dict[str, list[float]]:
     corpus = load_corpus()
     graph, _ = init_model(settings.size)
     held_out = corpus.held_out_batch()
-    runs = {name: study.make_run(graph, functools.partial(_optimizer, link)) for name, (_, link) in VARIANTS.items()}
+    runs = {name: study.make_run(graph, optimizer) for name, (_, optimizer) in VARIANTS.items()}
     losses: dict[str, list[float]] = {name: [] for name in ["before fine-tuning", *VARIANTS]}
 
     def record(name: str, params: Any) -> None:
@@ -65,10 +66,6 @@ def measure(settings: Settings) -> dict[str, list[float]]:
             record(name, runs[name](optax.tree.cast(start, dtype), batches[first:], rates)[0])
         print(f"Seed {seed} is done.", flush=True)
     return losses
-
-
-def _optimizer(link: Any, rate: jax.Array) -> optax.GradientTransformation:
-    return optax.chain(ox.adafactor(rate), link())
 
 
 def main() -> None:

@@ -78,7 +78,7 @@ def weight_bytes(model: Decoder) -> int:
 _HALF = {"weights": jnp.bfloat16, "compute": jnp.bfloat16}
 _8B, _1B = Case(LLAMA_8B.but(**_HALF), 2, 17.5 * GIB), Case(LLAMA_1B, 4, 1.7 * weight_bytes(LLAMA_1B), chip="cpu")
 # The weights and the state take 22.28 GiB, which leaves under 3.
-_NORMUON = _8B.but(limit=25.27 * GIB, ours=functools.partial(ox.normuon, dtype_momentum="int8"))
+_NORMUON = _8B.but(limit=25.27 * GIB, ours=functools.partial(ox.normuon, matrices="**/kernel", dtype_momentum="int8"))
 
 CASES = {
     "llama-8b": _8B,

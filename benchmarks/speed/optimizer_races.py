@@ -12,13 +12,17 @@ from benchmarks.common.timing import optimizers, race
 RATE = 1e-3
 
 
+def _is_hidden(path: str, leaf: object) -> bool:
+    return not path.endswith(("embedding", "relative_bias"))
+
+
 def light_optimizers(rounds: int) -> dict[str, dict[str, float | None]]:
     """T5-small under CAME, SinkGD and int8 momentum"""
     txs = {
         "optax.adamw": optax.adamw(RATE),
         "ox.came": ox.came(RATE),
         "ox.came, int8": ox.came(RATE, dtype_momentum="int8"),
-        "ox.sinkgd": ox.sinkgd(RATE),
+        "ox.sinkgd": ox.sinkgd(RATE, matrices=_is_hidden),
         "ox.adafactor, int8": ox.adafactor(RATE, momentum=0.9, dtype_momentum="int8"),
     }
     return race(optimizers(txs, workloads.t5_small()), rounds)
@@ -26,18 +30,19 @@ def light_optimizers(rounds: int) -> dict[str, dict[str, float | None]]:
 
 def muon_optimizers(shapes: workloads.Shapes) -> dict[str, optax.GradientTransformation]:
     """Optax's Muon gets the same matrices as ours. By default it would orthogonalise the embedding too."""
-    ours = ox.describe(ox.normuon(RATE), shapes).leaves
+    normuon = functools.partial(ox.normuon, RATE, matrices=_is_hidden)
+    ours = ox.describe(normuon(), shapes).leaves
     hidden = {path: optax.contrib.MuonDimensionNumbers() if ours[path].matrix else None for path in shapes}
-    fewer = functools.partial(ox.normuon, RATE, coefficients="polar_express", iterations=4)
+    fewer = functools.partial(normuon, coefficients="polar_express", iterations=4)
     txs = {
         "optax.contrib.muon": optax.contrib.muon(RATE, muon_weight_dimension_numbers=hidden),
         "optax.adamw": optax.adamw(RATE),
-        "ox.normuon": ox.normuon(RATE),
-        "ox.normuon, int8": ox.normuon(RATE, dtype_momentum="int8"),
+        "ox.normuon": normuon(),
+        "ox.normuon, int8": normuon(dtype_momentum="int8"),
         "ox.normuon, polar_express, 4 rounds": fewer(),
     }
     if jax.default_backend() != "cpu":
-        txs["ox.normuon, bfloat16"] = ox.normuon(RATE, dtype_compute="bfloat16")
+        txs["ox.normuon, bfloat16"] = normuon(dtype_compute="bfloat16")
         txs["ox.normuon, polar_express, 4 rounds, bfloat16"] = fewer(dtype_compute="bfloat16")
     return txs
 

@@ -27,13 +27,21 @@ def adafactor(rounds: int) -> Figures:
 
 def bfloat16(rounds: int) -> Figures:
     """T5-small in bfloat16"""
+    unrounded = ox.adafactor(RATE, rounding=None)
     txs = _adafactors() | {
-        "ox.adafactor, kahan_summation": optax.chain(ox.adafactor(RATE), ox.kahan_summation()),
-        "the same in a group": _grouped(optax.chain(ox.adafactor(RATE), ox.kahan_summation())),
-        "ox.adafactor, int8 residue": optax.chain(ox.adafactor(RATE), ox.kahan_summation("int8")),
-        "ox.adafactor, stochastic_rounding": optax.chain(ox.adafactor(RATE), ox.stochastic_rounding()),
+        "ox.adafactor, rounding=None": unrounded,
+        "ox.adafactor, kahan_summation": optax.chain(unrounded, ox.kahan_summation()),
+        "the same in a group": _grouped(optax.chain(unrounded, ox.kahan_summation())),
+        "ox.adafactor, int8 residue": optax.chain(unrounded, ox.kahan_summation("int8")),
+        "ox.adafactor, stochastic_rounding": optax.chain(unrounded, ox.stochastic_rounding()),
         "optax.adamw": optax.adamw(RATE),
     }
+    return race(optimizers(txs, workloads.t5_small(jnp.bfloat16)), rounds)
+
+
+def rounding(rounds: int) -> Figures:
+    """What the default rounding costs on T5-small in bfloat16"""
+    txs = {"ox.adafactor, rounding=None": ox.adafactor(RATE, rounding=None), "ox.adafactor": ox.adafactor(RATE)}
     return race(optimizers(txs, workloads.t5_small(jnp.bfloat16)), rounds)
 
 
@@ -149,7 +157,18 @@ def wide_training(rounds: int) -> Figures:
     return _training_steps(rounds, width=512, layers=6)
 
 
-_OPTIMIZER_RACES = (adafactor, bfloat16, clipped, wrapped, accumulate, adapters, many_adapters, groups, tracing)
+_OPTIMIZER_RACES = (
+    adafactor,
+    bfloat16,
+    rounding,
+    clipped,
+    wrapped,
+    accumulate,
+    adapters,
+    many_adapters,
+    groups,
+    tracing,
+)
 RACES = {each.__name__: each for each in (*_OPTIMIZER_RACES, light_optimizers, muon, training, wide_training)}
 
 

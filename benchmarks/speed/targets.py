@@ -16,6 +16,7 @@ class Target(NamedTuple):
 
 _MULTI_STEPS = "optax.MultiSteps, window of 8"
 _FUSED = "ox.fuse(ox.adafactor)"
+_UNROUNDED = "ox.adafactor, rounding=None"
 _KAHAN = ("ox.adafactor, kahan_summation", "the same in a group", "ox.adafactor, int8 residue")
 _CLIPS = ("clip_norm", "a config's clip")
 # In the learning study, three rounds lose more than the seeds' noise.
@@ -34,10 +35,11 @@ TARGETS = [
     Target("adafactor", "ox.adafactor", "temporary_mib", 8),
     Target("adafactor", _FUSED, "step_ms", _SAME, "ox.adafactor"),
     Target("bfloat16", "ox.adafactor", "temporary_mib", 8),
-    *(Target("bfloat16", name, "step_ms", 2, "ox.adafactor") for name in _KAHAN),
+    *(Target("bfloat16", name, "step_ms", 2, _UNROUNDED) for name in _KAHAN),
     *(Target("bfloat16", name, "temporary_mib", 8) for name in _KAHAN),
-    Target("bfloat16", "ox.adafactor, stochastic_rounding", "step_ms", 1.6, "ox.adafactor"),
-    Target("bfloat16", "ox.adafactor, stochastic_rounding", "compile_s", 1.6, "ox.adafactor"),
+    Target("bfloat16", "ox.adafactor, stochastic_rounding", "step_ms", 1.6, _UNROUNDED),
+    Target("bfloat16", "ox.adafactor, stochastic_rounding", "compile_s", 1.6, _UNROUNDED),
+    Target("rounding", "ox.adafactor", "step_ms", 1.6, _UNROUNDED),
     *(Target("clipped", name, "step_ms", 1 / 3, "optax.adafactor") for name in _CLIPS),
     *(Target("clipped", name, "temporary_mib", 8) for name in _CLIPS),
     Target("wrapped", "clip, guard and groups", "step_ms", 1.3, "ox.adafactor"),

@@ -48,7 +48,8 @@ def clip_by_history(
     Args:
         threshold: At least 1, or the mean could only fall.
         decay: Of the running mean. Until a layer has seen 1 / (1 - decay) gradients, m is their plain mean.
-        warmup_steps: How many gradients a layer takes unclipped. It counts its own, and always takes the first.
+        warmup_steps: For so many of its own gradients, and at least one, a layer clips only spikes: those over 10
+            times its mean, or over 1000 / n^2 times while it has seen only n < 10.
         axes: One `Axes`, or an ordered mapping from selector to `Axes`. Only `stack` matters.
 
     Returns:
@@ -77,14 +78,21 @@ def _step(grad: Gradient, param: None, slots: Slots, leaf: Leaf, scalars: _Scala
     counts = jnp.isfinite(size) & (size > _LEAST_RMS)
     size = jnp.where(counts, size, 0)
     is_warm = seen >= jnp.maximum(scalars.warmup_steps.astype(seen.dtype), 1)
-    limit = jnp.where(is_warm, scalars.threshold.astype(mean.dtype) * mean, size)
-    share = jnp.maximum(1 - scalars.decay.astype(mean.dtype), 1 / (seen.astype(mean.dtype) + 1))
-    new = {
-        "mean_rms": jnp.where(counts, mean + share * (jnp.minimum(size, limit) - mean), mean),
-        "seen": jnp.where(counts, optax.safe_increment(seen), seen),
-    }
+    number = seen.astype(mean.dtype)
+    # A mean of few gradients says little, and those of a layer that starts at zero grow fast.
+    spike_ratio = jnp.maximum(_SPIKE_RATIO, _FIRST_SPIKE_RATIO / jnp.maximum(number, 1) ** 2)
+    is_spike = (seen > 0) & (size / spike_ratio > mean)
+    limit = jnp.where(is_warm | is_spike, scalars.threshold.astype(mean.dtype) * mean, size)
+    # In the warmup a spike still raises the mean, which must be able to follow a lasting rise.
+    counted = jnp.where(is_spike & ~is_warm, _SPIKE_RATIO * mean, jnp.minimum(size, limit))
+    share = jnp.maximum(1 - scalars.decay.astype(mean.dtype), 1 / (number + 1))
+    # The first gradient has no mean to be judged by, so only the next ones can show that it was a spike.
+    began_with_spike = ~is_warm & (seen <= _FIRST_GRADIENTS) & (mean / _FIRST_SPIKE_RATIO > size)
+    moved = jnp.where(began_with_spike, size, mean + share * (counted - mean))
+    new = {"mean_rms": jnp.where(counts, moved, mean), "seen": jnp.where(counts, optax.safe_increment(seen), seen)}
     return limit_norm(grad.value, *(spread(x, layout.stack, layout.axes) for x in (size, limit))), new
 
 
+_SPIKE_RATIO, _FIRST_SPIKE_RATIO, _FIRST_GRADIENTS = 10.0, 1000.0, 3
 # Just above what `rms` gives for zeros in float32.
 _LEAST_RMS = 2.0**-59

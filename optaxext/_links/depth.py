@@ -23,7 +23,8 @@ def scale_by_depth(
 ) -> optax.GradientTransformationExtraArgs:
     """Multiplies the updates of layer i of n by decay^(n - 1 - i), so the last layer gets 1.
 
-    Put it after the optimizer, which would cancel it, and before a rounding link.
+    Put it after the optimizer, which would cancel it, and before a rounding link. In a plain loop with half-precision
+    weights, give the optimizer `rounding=None` and end the chain with such a link.
 
     ```python
     import optax, optaxext as ox
@@ -76,8 +77,10 @@ def scale_by_depth(
 
     def update(inputs: Inputs, state: Any, /, **_: Any) -> tuple[dict[str, jax.Array], Any]:
         own, steps = factors(inputs.stored.arrays), {path: widen(step) for path, step in inputs.grads.items()}
-        scaled = {path: jnp.where(own[path] == 0, 0, scale(steps[path], own[path])) for path in own.keys() & steps}
-        return steps | scaled, state
+        for path, factor in own.items():
+            if path in steps:
+                steps[path] = jnp.where(factor == 0, 0, scale(steps[path], factor))
+        return steps, state
 
     return transformation(init, update)
 

@@ -40,7 +40,7 @@ def kahan_summation(dtype: DTypeLike | None = None) -> optax.GradientTransformat
     ```python
     import optax, optaxext as ox
 
-    tx = optax.chain(ox.adafactor(1e-3), ox.kahan_summation())
+    tx = optax.chain(ox.adafactor(1e-3, rounding=None), ox.kahan_summation())
     ```
 
     Args:

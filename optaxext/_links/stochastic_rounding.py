@@ -26,12 +26,13 @@ class StochasticRoundingState(NamedTuple):
 def stochastic_rounding(seed: int = 0) -> optax.GradientTransformationExtraArgs:
     """Rounds each new half-precision weight up or down at random, so that on average it gets its whole update.
 
-    Put it last in the chain. It keeps no state per weight; the updates of wider parameters pass through.
+    Our optimizers do this by themselves. For any other, put it last in the chain. It keeps no state per weight;
+    the updates of wider parameters pass through.
 
     ```python
     import optax, optaxext as ox
 
-    tx = optax.chain(ox.adafactor(1e-3), ox.stochastic_rounding(seed=0))
+    tx = optax.chain(optax.sgd(1e-3), ox.stochastic_rounding(seed=0))
     ```
 
     Args:

@@ -34,6 +34,10 @@ def normalize_as_product(
     if not layout.factored:
         update, moments = _normalize_full(grad, moments[0], numbers, gain, layout)
         return Gradient(update), moments
+    if numbers.sign is not None:
+        positive = jnp.abs(moments[0]), moments[1]
+        product, (rows, cols) = normalize_as_product(grad, positive, numbers._replace(sign=None), gain, layout, backend)
+        return product, (rows * spread(numbers.sign, layout.stack, layout.row_axes), cols)
     if max(layout.rows) < max(layout.cols):
         return _normalize_factored(grad, moments, numbers, gain, layout, backend)
     # The formula is symmetric, and XLA:CPU is ten times as fast with weights along the last axis.
@@ -119,10 +123,15 @@ def _normalize_full(
     grad: Gradient, old: jax.Array, numbers: Normalizer, gain: jax.Array, layout: Layout
 ) -> tuple[jax.Array, Moments]:
     squares = abs_square(grad.value)
-    full = average(old, squares, numbers)
+    if numbers.sign is None:
+        full = average(old, squares, numbers)
+    else:
+        # Each reader takes the sign off again, or XLA would store the moment both with and without it.
+        full = jnp.copysign(average(jnp.abs(old), squares, numbers), spread(numbers.sign, layout.stack, layout.axes))
     least = () if numbers.floor is None else (numbers.floor**2,)
 
     def floored(moment: jax.Array, *least: jax.Array) -> jax.Array:
+        moment = moment if numbers.sign is None else jnp.abs(moment)
         return jnp.maximum(moment, *least) if least else moment
 
     factor = safe.rsqrt(floored(full, *least))

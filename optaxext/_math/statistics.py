@@ -28,6 +28,7 @@ class Normalizer(NamedTuple):
     eps: jax.Array
     floor: jax.Array | None = None  # PyTorch's eps: a lower bound on the root of the moment
     threshold: jax.Array | None = None  # of the RMS clip
+    sign: jax.Array | None = None  # of each layer's stored rows or full moment, where that carries a flag
 
 
 class Statistics(NamedTuple):

@@ -14,13 +14,15 @@ from optaxext._links.factored_moments import Decay, FactoredMomentsState, checke
 from optaxext._math.norms import parameter_scale
 from optaxext._math.reads import scale, spread
 from optaxext._math.statistics import Normalizer
+from optaxext._optimizers import zero_start
 from optaxext._optimizers.momentum import add_to_momentum, check_momentum, momentum_dtype, momentum_slots, rounding_key
 from optaxext._optimizers.optimizer import DecayingAt, Rounding, Step, lazy_grad, optimizer, stored_param
+from optaxext._optimizers.preset_options import last_two
 from optaxext._optimizers.states import optimizer_state
 from optaxext._protocol.inputs import value_at
 from optaxext._protocol.notes import note
-from optaxext._protocol.rule import Leaf
-from optaxext._tree.axes import DEFAULT_AXES, Axes, AxesRules
+from optaxext._protocol.rule import Leaf, smaller_side
+from optaxext._tree.axes import DEFAULT_AXES, AxesRules, rule_for
 from optaxext._tree.checks import (
     check_choice,
     check_flag,
@@ -65,6 +67,7 @@ class Variant:
     decay_scaled_by: Literal["rate", "step_size", "nothing"] = "rate"
     backend: str = "xla"
     maximize: bool = False
+    lifts_zero_matrices: bool = False  # see `zero_start`
 
     @property
     def momentum_slot(self) -> str:
@@ -96,7 +99,8 @@ class Recipe:
     dtype_momentum: np.dtype | None = None
     weight_decay: optax.ScalarOrSchedule | None = None
     weight_decay_mask: Any = None
-    axes: AxesRules = dataclasses.field(default_factory=Axes)
+    axes: AxesRules = DEFAULT_AXES
+    factors_last_two: bool = False  # where `axes` names no rows and columns, as PyTorch does
     variant: Variant = dataclasses.field(default_factory=Variant)
     rounding: Rounding = None
 
@@ -148,7 +152,8 @@ def adafactor(
         eps: Added to every squared gradient.
         clipping_threshold: The largest RMS of a layer's normalized gradient. None turns clipping off.
         multiply_by_parameter_scale: Whether steps are relative to the RMS of their layer.
-        min_parameter_scale: The least such RMS, which lets a zero parameter move.
+        min_parameter_scale: The least such RMS, which lets a zero bias move. A matrix that starts at zero, as half of
+            a LoRA pair does, counts as at least min(1, 4 / sqrt(its smaller side)) from then on.
         momentum: The decay of a moving average of the steps, never debiased. None keeps no such state.
         momentum_before_rate: Average u, not lr s u, so that a change of rate acts at once.
         dtype_momentum: A dtype or its name. None means that of the statistics. "int8" takes 1.125 bytes a weight.
@@ -186,7 +191,7 @@ def adafactor(
         weight_decay_mask=weight_decay_mask,
         axes=axes,
         rounding=rounding,
-        variant=Variant(momentum_before_rate=bool(momentum_before_rate), backend=backend),
+        variant=Variant(momentum_before_rate=bool(momentum_before_rate), backend=backend, lifts_zero_matrices=True),
     )
     return from_recipe(recipe)
 
@@ -220,15 +225,22 @@ def from_recipe(recipe: Recipe) -> optax.GradientTransformationExtraArgs:
         settings=settings,
         weight_decay=0.0 if recipe.weight_decay is None else recipe.weight_decay,
         weight_decay_mask=recipe.weight_decay_mask,
-        axes=recipe.axes,
+        axes=last_two(recipe.axes) if recipe.factors_last_two else recipe.axes,
         rounding=recipe.rounding,
     )
 
     def init(params: optax.Params) -> Any:
         paths = Leaves.of(params).arrays
         note("backend", dict.fromkeys(paths, recipe.variant.backend))
-        note("least_scale", dict.fromkeys(paths, recipe.min_parameter_scale))
-        return tx.init(params)
+        if not recipe.variant.lifts_zero_matrices:
+            note("least_scale", dict.fromkeys(paths, recipe.min_parameter_scale))
+        state = tx.init(params)
+        # Filling in a preset's rows and columns must not make the default pass for the user's word.
+        note(
+            "axes",
+            {path: DEFAULT_AXES for path, leaf in paths.items() if rule_for(recipe.axes, path, leaf) is DEFAULT_AXES},
+        )
+        return state
 
     return optax.GradientTransformationExtraArgs(init, tx.update)
 
@@ -239,7 +251,14 @@ def _rule(step: Step[_Settings]) -> Any:
     numbers, has_machine_floor, min_scale, momentum, key, variant = step.settings
     if has_machine_floor:
         numbers = numbers._replace(floor=jnp.asarray(jnp.finfo(rate.dtype).eps))
-    size = rate if min_scale is None else rate * parameter_scale(stored_param(step), min_scale, layout.within_layer)
+    size = rate
+    if min_scale is not None:
+        rms = parameter_scale(stored_param(step), jnp.zeros_like(min_scale), layout.within_layer)
+        if variant.lifts_zero_matrices and smaller_side(leaf) > 1:
+            was_zero = zero_start.has_been_zero(slots, leaf) | (rms == 0)
+            numbers = numbers._replace(sign=jnp.where(was_zero, -1, 1))
+            rms = jnp.where(was_zero, jnp.maximum(rms, zero_start.least_scale(leaf)), rms)
+        size = rate * jnp.maximum(rms, min_scale.astype(rms.dtype))
     descent = size if variant.maximize else -size
     if momentum is None:
         update, new = divide_by_moments(grad, slots, leaf, numbers, descent, variant.backend)

@@ -44,11 +44,7 @@ class CameState(NamedTuple):
 
 
 # Its moments and doubts start just above zero.
-describe_further(
-    CameState,
-    first={"momentum*": 0, "learning_rate": 0},
-    notes=lambda state, params: {"needs_factors": dict.fromkeys(state.moments.full, True)},
-)
+describe_further(CameState, first={"momentum*": 0, "learning_rate": 0}, factors_small=True)
 
 
 class _Settings(NamedTuple):
@@ -80,7 +76,7 @@ def came(
         m = b1 m + (1 - b1) u
         p = p - lr m / sqrt(F((u - m)^2 + eps[1], b3)) - lr weight_decay p
 
-    A leaf that is not factored steps along m itself. The last average starts at zero, so by default the first step
+    A vector steps along m itself. The last average starts at zero, so by default the first step
     has an RMS of about 11 times the rate. Use a warmup.
 
     ```python
@@ -99,8 +95,8 @@ def came(
         dtype_momentum: A dtype or its name. None means that of the statistics. "int8" takes 1.125 bytes a weight.
         weight_decay: A number or a schedule. It is multiplied by the rate, as in `optax.adamw`.
         weight_decay_mask: A selector or a tree of booleans. None decays every leaf.
-        axes: One `Axes`, or an ordered mapping from selector to `Axes`. The paper factors every matrix, as those
-            from `infer_axes` do. The default leaves out one with a side under 128.
+        axes: One `Axes`, or an ordered mapping from selector to `Axes`. As in the paper, every matrix is factored,
+            unless you give a `min_size` or `factored=False`.
         rounding: "stochastic" rounds half-precision weights without bias, so that small updates count. None leaves
             that to a later link, such as `kahan_summation`.
 

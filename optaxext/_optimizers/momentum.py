@@ -70,6 +70,7 @@ def add_to_momentum(
         total = increment + scale(decode(old, slots[_SCALES]).astype(increment.dtype), decay)
         block = block_of(old.shape, layout.within_layer)
         codes, scales = encode(total, block, old.dtype, rounding_noise(key, old, layout))
+        codes = keep_where_nan(total, codes, old)
         return decode(codes, scales), {f"{name}_codes": codes, _SCALES: scales}
     old = slots[name]
     increment = increment.astype(np.result_type(increment, 1j)) if jnp.iscomplexobj(old) else increment
@@ -77,6 +78,11 @@ def add_to_momentum(
     is_float8 = old.dtype.itemsize == 1
     new = round_at_random(total, old.dtype, rounding_noise(key, old, layout)) if is_float8 else total.astype(old.dtype)
     return new.astype(total.dtype), {name: new}
+
+
+def keep_where_nan(value: jax.Array, codes: jax.Array, old: jax.Array) -> jax.Array:
+    """An integer cannot hold a NaN, by which a guard would know to keep the old code. The block's scale shows it."""
+    return jnp.where(jnp.isnan(value), old, codes)
 
 
 def distances_from_momentum(x: Gradient, slots: Slots, layout: Layout) -> tuple[jax.Array, jax.Array]:

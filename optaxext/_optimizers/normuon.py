@@ -107,7 +107,7 @@ def normuon(
     import jax.numpy as jnp, optaxext as ox
 
     params = {"embed": jnp.ones((256, 128)), "up": jnp.ones((128, 512))}
-    print(ox.describe(ox.normuon(3e-3, dtype_momentum="int8"), params))
+    print(ox.describe(ox.normuon(3e-3, matrices="up", dtype_momentum="int8"), params))
     ```
 
     Args:
@@ -117,7 +117,7 @@ def normuon(
         nesterov: Whether to look ahead along the gradient.
         iterations: Rounds of Newton-Schulz.
         matrices: A selector of the leaves that get the matrix rule, if they have two axes besides their stack. None
-            selects all that are not named as an embedding, the output layer, a bias or a scale.
+            selects the hidden matrices that `infer_axes` found, whose result must then be given as `axes`.
         dtype_momentum: A dtype or its name. None means that of the statistics. "int8" takes 1.125 bytes a weight.
         weight_decay: A number or a schedule. It is multiplied by the rate, as in `optax.adamw`.
         weight_decay_mask: A selector or a tree of booleans. None decays every leaf.
@@ -160,7 +160,7 @@ def normuon(
         settings=settings,
         weight_decay=weight_decay,
         weight_decay_mask=weight_decay_mask,
-        matrices=matrix_selector(matrices, axes),
+        matrices=matrix_selector("normuon", matrices, axes),
         axes=axes,
         rounding=rounding,
     )

@@ -16,6 +16,7 @@ import optax
 from optaxext._math.reads import Gradient, scale
 from optaxext._optimizers.slots import Slot, read_slots, stored_arrays, written_slots
 from optaxext._optimizers.states import check_state, is_built_in
+from optaxext._protocol.descriptions import description_of
 from optaxext._protocol.inputs import value_at
 from optaxext._protocol.rule import DECAY_MASK, MATRICES, Leaf, LeafRule, Slots, Stepped, from_rule, is_decayed
 from optaxext._tree.axes import DEFAULT_AXES, AxesRules
@@ -187,6 +188,7 @@ def optimizer(
         notes=notes,
         notes_its_decay=is_built_in(state),
         rounds=rounding is not None,
+        factors_small=description_of(state).factors_small,
     )
     return from_rule(leaf_rule)
 

@@ -53,7 +53,7 @@ def sinkgd(
     import jax.numpy as jnp, optaxext as ox
 
     params = {"embed": jnp.ones((256, 128)), "up": jnp.ones((128, 512))}
-    assert ox.describe(ox.sinkgd(3e-3), params).leaves["up"].state_bytes == 0
+    assert ox.describe(ox.sinkgd(3e-3, matrices="up"), params).leaves["up"].state_bytes == 0
     ```
 
     Args:
@@ -79,7 +79,7 @@ def sinkgd(
         settings=lambda count: _Settings(rounds, others_normalizer(count)),
         weight_decay=weight_decay,
         weight_decay_mask=weight_decay_mask,
-        matrices=matrix_selector(matrices, axes),
+        matrices=matrix_selector("sinkgd", matrices, axes),
         axes=axes,
         rounding=rounding,
     )

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from optaxext._math.blocks import block_of, decode, encode
-from optaxext._optimizers.momentum import is_short_in_range, rounding_key, rounding_noise
+from optaxext._optimizers.momentum import is_short_in_range, keep_where_nan, rounding_key, rounding_noise
 from optaxext._protocol.descriptions import description_of
 from optaxext._protocol.rule import Leaf, Slots, StoredArray
 from optaxext._tree.checks import float_dtype
@@ -77,7 +77,8 @@ def written_slots(new: Slots, stored: Slots, names: Collection[str], leaf: Leaf,
             old, block = stored[f"{name}_codes"], block_of(leaf.shape, leaf.layout.within_layer)
             noise = rounding_noise(rounding_key(count), old, leaf.layout)
             value = jnp.asarray(slots.pop(name), stored[f"{name}_scales"].dtype)
-            slots[f"{name}_codes"], slots[f"{name}_scales"] = encode(value, block, old.dtype, noise)
+            codes, slots[f"{name}_scales"] = encode(value, block, old.dtype, noise)
+            slots[f"{name}_codes"] = keep_where_nan(value, codes, old)
     return slots
 
 

@@ -27,7 +27,7 @@ class RateSource(NamedTuple):
     clock: str = "count"
 
 
-# A state holds no schedule, so a restore finds it through the `init` that made `like`. Only a warning depends on this.
+# A state holds no schedule, so a restore finds it through the `init` that made `like`. Only a check there needs this.
 # A concrete rate carries its source as an attribute. Nothing survives a jit, so there the latest `init` is the guess.
 _latest: dict[Hashable, RateSource] = {}
 

@@ -129,6 +129,17 @@ def ends_with_rounding_link(state: Any) -> bool:
     return description_of(_link(state, -1)).wrappers.rounds
 
 
+def goes_on_after_optimizer(state: Any) -> bool:
+    """Whether something other than a rounding link may change the updates of an optimizer that rounds."""
+    last = _link(state, -1)
+    ends_with_it = is_ours(last) and rounding_optimizers(last)
+    return bool(rounding_optimizers(state)) and not ends_with_it and not ends_with_rounding_link(state)
+
+
+def rounding_optimizers(state: Any) -> list[Any]:
+    return [own for own in all_states(state) if description_of(own).wrappers.may_round]
+
+
 def _link(state: Any, end: int) -> Any:
     """The first or last link of a chain's state."""
     return _link(state[end], end) if type(state) is tuple and state else state

@@ -67,6 +67,7 @@ class Description:
     inner: tuple[str, ...] = ()  # hold the state of a wrapped transformation
     groups: str | None = None  # maps the names of groups to their states
     rate: str | None = None  # the learning rate of the latest update
+    factors_small: bool = False  # it has rows and columns for a matrix of any size, unless the user gave a `min_size`
     unpack: Callable[[Any], Any] | None = None  # gives the state that this one stores in another layout
     repack: Callable[[Any, Any], Any] | None = None  # gives this state, holding the values of an unpacked one
     wrappers: ForWrappers = ForWrappers()
@@ -119,6 +120,10 @@ def description_of(node: Any) -> Description:
 def description_named(name: str) -> Description:
     """That of the states stored under this name."""
     return _by_name.get(name, _UNKNOWN)
+
+
+def described_types() -> list[type]:
+    return list(_by_type)
 
 
 def is_described(node: Any) -> bool:

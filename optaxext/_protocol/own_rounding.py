@@ -4,14 +4,17 @@ A rounded update is handed on as a weakly typed float32. Later links then get ev
 keeps the weight's dtype, on which `equinox.apply_updates` relies.
 """
 
+import contextlib
+import contextvars
 import functools
 import sys
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 from jax.extend.core.primitives import convert_element_type_p
 
 from optaxext._math.reads import Gradient
@@ -32,6 +35,33 @@ def rounding_left_to_later(paths: Iterable[str] = (ANY_PATH,)) -> Any:
 
 def is_left_to_later(path: str) -> bool:
     return path in _left_to_later.value or ANY_PATH in _left_to_later.value
+
+
+class _Collector(NamedTuple):
+    trace: Any
+    paths: set[str]
+
+
+_collector: contextvars.ContextVar[_Collector | None] = contextvars.ContextVar("optaxext_rounding", default=None)
+
+
+@contextlib.contextmanager
+def rounding_collected() -> Iterator[set[str]]:
+    """Around a wrapper's call of a chain that goes on after its optimizer. Yields the paths that it must then round."""
+    token = _collector.set(collector := _Collector(get_opaque_trace_state(), set()))
+    try:
+        yield collector.paths
+    finally:
+        _collector.reset(token)
+
+
+def handed_to_wrapper(paths: Iterable[str]) -> bool:
+    """Leaves the rounding to a wrapper that collects it, if there is one. A jit in between could hide the request."""
+    collector = _collector.get()
+    if collector is None or collector.trace != get_opaque_trace_state():
+        return False
+    collector.paths.update(paths)
+    return True
 
 
 def weight_key(count: jax.Array) -> jax.Array:

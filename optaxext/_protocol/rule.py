@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from optaxext._protocol.descriptions import description_of, is_ours
 from optaxext._protocol.filters import accepting_filters
 from optaxext._protocol.inputs import Inputs, check_state_shapes
 from optaxext._protocol.notes import RESCALE_SCOPE, STEP_SCOPE, note
-from optaxext._protocol.own_rounding import is_left_to_later, rounded, weight_key
+from optaxext._protocol.own_rounding import handed_to_wrapper, is_left_to_later, rounded, weight_key
 from optaxext._protocol.pacing import Pacer
 from optaxext._protocol.transformation import transformation
 from optaxext._tree.axes import (
@@ -29,6 +30,7 @@ from optaxext._tree.axes import (
     layout_of,
     parts_of,
     require_rules_match,
+    role_of,
     rule_for,
 )
 from optaxext._tree.boxes import box_like, rebox, unbox
@@ -68,6 +70,7 @@ class Leaf:
     dtype: np.dtype
     layout: Layout
     _masks: frozenset[str]  # those of the rule's masks that select it
+    _is_vector: bool = False  # the model uses it as one, whatever its shape
 
     @property
     def is_matrix(self) -> bool:
@@ -77,6 +80,12 @@ class Leaf:
 
 def is_decayed(leaf: Leaf) -> bool:
     return DECAY_MASK in leaf._masks
+
+
+def smaller_side(leaf: Leaf) -> int:
+    """The number of a layer's entries over the length of its longest axis: 1 for a vector."""
+    sizes = sorted(leaf.shape[axis] for axis in leaf.layout.within_layer)
+    return 1 if leaf._is_vector else math.prod(sizes[:-1])
 
 
 class _Parameter(NamedTuple):
@@ -114,6 +123,7 @@ class LeafRule:
         notes: What `describe` is told about a leaf, by topic.
         notes_its_decay: If not, `describe` follows the parameter through `step` to see whether it decays.
         rounds: Whether the driver rounds the updates of half-precision leaves, with noise from the state's count.
+        factors_small: Whether a matrix of any size has rows and columns, unless the user gave a `min_size`.
     """
 
     name: str
@@ -130,6 +140,7 @@ class LeafRule:
     notes: Callable[[Leaf], Mapping[str, Any]] = lambda leaf: {}
     notes_its_decay: bool = True
     rounds: bool = False
+    factors_small: bool = False
 
 
 @accepting_filters
@@ -254,7 +265,7 @@ def _paths_to_round(rule: LeafRule, inputs: Inputs) -> set[str]:
             f"{rule.name} needs the parameters to round {quote_paths(paths)}, or small updates would be lost. "
             "Call update(grads, state, params). If only the gradients are in half precision, rounding=None does too."
         )
-    return set(paths)
+    return set() if handed_to_wrapper(paths) else set(paths)
 
 
 @functools.lru_cache(maxsize=256)
@@ -289,8 +300,17 @@ def _parameters(
             kept = [field[key].ndim for field in (slots or {}).values() if key in field]
             was_factored = None if slots is None else any(ndim < len(shape) for ndim in kept)
             part = jax.ShapeDtypeStruct(shape, param.dtype)
-            layout = layout_of(axes, path, part, was_factored=was_factored, as_matrix=MATRICES in masks)
-            leaves[key] = Leaf(shape, jnp.dtype(param.dtype), layout, masks)
+            layout = layout_of(
+                axes,
+                path,
+                part,
+                was_factored=was_factored,
+                as_matrix=MATRICES in masks,
+                factors_small=rule.factors_small,
+            )
+            leaves[key] = Leaf(
+                shape, jnp.dtype(param.dtype), layout, masks, role_of(rule.axes, path, param) == "vector"
+            )
         return _Parameter(parts, leaves)
 
     return {path: parameter(path, param) for path, param in params.arrays.items()}

@@ -4,6 +4,7 @@
 of half-precision leaves. So any Optax optimizer keeps float32 statistics, and never meets an integer.
 """
 
+import contextlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 import optax
 
 from optaxext._math.reads import Gradient
+from optaxext._protocol.clocks import count_of
 from optaxext._protocol.context import (
     NO_CONTEXT,
     NO_VIEWS,
@@ -19,16 +21,25 @@ from optaxext._protocol.context import (
     Views,
     WrapperContext,
     ends_with_rounding_link,
+    goes_on_after_optimizer,
     provided,
+    rounding_optimizers,
 )
 from optaxext._protocol.data_clock import WindowInfo
 from optaxext._protocol.declarations import undeclared
 from optaxext._protocol.descriptions import is_ours, repack, unpack
 from optaxext._protocol.inputs import Inputs
 from optaxext._protocol.notes import RESCALE_SCOPE, muted
-from optaxext._protocol.own_rounding import rounding_left_to_later
+from optaxext._protocol.own_rounding import (
+    handed_to_wrapper,
+    rounded,
+    rounding_collected,
+    rounding_left_to_later,
+    weight_key,
+)
 from optaxext._tree.checks import is_traced
 from optaxext._tree.dtypes import cast_like, is_half, is_trainable, update_dtype, widen
+from optaxext._tree.memory import on_device
 from optaxext._tree.paths import Leaves
 from optaxext._tree.sharding import zero_update
 
@@ -94,9 +105,13 @@ def update_inner(
     known = [own if all(map(is_traced, own.views.values())) else NO_VIEWS for own in views]
     context = WrapperContext(half, known[0], known[1], clip, rescale if half else (), window or inputs.context.window)
     grad_tree, param_tree = (inputs.stored.only(own.views) for own in views)
-    rounded_by_link = [path for path, _ in half] if ends_with_rounding_link(state) else []
-    has_context = half or factors or context.window
-    with provided(context if has_context else NO_CONTEXT, state) as call, rounding_left_to_later(rounded_by_link):
+    with contextlib.ExitStack() as stack:
+        call = stack.enter_context(provided(context if half or factors or context.window else NO_CONTEXT, state))
+        to_round: set[str] = set()
+        if half and ends_with_rounding_link(state):
+            stack.enter_context(rounding_left_to_later(path for path, _ in half))
+        elif half and goes_on_after_optimizer(state):
+            to_round = stack.enter_context(rounding_collected())
         updates, new = inner.update(grad_tree, state, None if inputs.params is None else param_tree, **extra)
     kept = () if call.is_rescaled else rescale
     arrays = Leaves.of(updates).arrays
@@ -104,7 +119,17 @@ def update_inner(
     steps = {path: jnp.asarray(arrays[path], update_dtype(params[path])) for path in grads}
     with jax.named_scope(RESCALE_SCOPE):
         steps = {path: Gradient(step, kept).value for path, step in steps.items()} if kept else steps
+    if to_round and not handed_to_wrapper(to_round):
+        steps |= _rounded_steps({path: steps[path] for path in sorted(to_round)}, inputs, state)
     return steps, cast_like(state, new)
+
+
+def _rounded_steps(steps: Arrays, inputs: Inputs, state: Any) -> Arrays:
+    # The sum changes whichever of several groups steps.
+    key = weight_key(jnp.asarray(sum(on_device(count_of(own)) for own in rounding_optimizers(state))))
+    inputs.is_rounded.update(dict.fromkeys(steps, True))
+    weights, stored = inputs.subjects, inputs.stored.arrays
+    return {path: rounded(Gradient(step), weights[path], key, stored[path].dtype, ()) for path, step in steps.items()}
 
 
 def record_rounded(inputs: Inputs, updates: Mapping[str, jax.Array]) -> None:

@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from optaxext._advice.mistakes import SetupWarning
-from optaxext._optimizers.hidden_layers import roles_by_name
 from optaxext._program.graph import Graph
 from optaxext._roles.reading import Reading, read_graph
 from optaxext._tree.axes import InferredAxes, with_role
@@ -21,7 +20,18 @@ from optaxext._tree.boxes import unbox
 from optaxext._tree.dtypes import is_trainable
 from optaxext._tree.paths import Leaves, quote_paths
 
-_STEP_OPTIONS = "donate has_aux in_backward loss_argnames memory_limit out_shardings pass_value static_argnums".split()  # noqa: SIM905
+_STEP_OPTIONS = (
+    "donate",
+    "fuse_attention",
+    "has_aux",
+    "in_backward",
+    "loss_argnames",
+    "memory_limit",
+    "on_nonfinite",
+    "out_shardings",
+    "pass_value",
+    "static_argnums",
+)
 
 
 def infer_axes(loss_fn: Callable[..., Any], params: Any, /, *args: Any, **kwargs: Any) -> InferredAxes:
@@ -29,7 +39,7 @@ def infer_axes(loss_fn: Callable[..., Any], params: Any, /, *args: Any, **kwargs
 
     It traces the loss and runs nothing, so the arrays may be abstract. `params` may be an NNX or Equinox module.
     Arguments that are no arrays are passed as they are, and the loss may come in a pair with an auxiliary result. Where
-    the program does not settle a leaf, that gets the default `Axes`, a role by its name, and a `SetupWarning`.
+    the program does not settle a leaf's rows and columns, that gets the default `Axes` and a `SetupWarning`.
 
     ```python
     import jax.numpy as jnp, optaxext as ox
@@ -52,7 +62,8 @@ def infer_axes(loss_fn: Callable[..., Any], params: Any, /, *args: Any, **kwargs
 
     Returns:
         A dict from path to `Axes`, for any `axes=`, which prints as a table. Its `roles` has "matrix", "embedding",
-        "head", "vector" or "unused" for each path, and `select(*roles)` gives a selector.
+        "head", "vector" or "unused" for each path, or "unknown" for a leaf that only a custom kernel reads.
+        `select(*roles)` gives a selector.
     """
     if not callable(loss_fn):
         raise ValueError(f"loss_fn must be a function of (params, *args), got {loss_fn!r}. Pass the function itself.")
@@ -68,13 +79,12 @@ def infer_axes(loss_fn: Callable[..., Any], params: Any, /, *args: Any, **kwargs
     doubts.pop(None, None)
     for doubt, paths in doubts.items():
         warnings.warn(
-            f"{quote_paths(paths)}: {doubt}. So it gets the default Axes, and a role by its name. To choose, set "
+            f"{quote_paths(paths)}: {doubt}. So it gets the default Axes. To choose, set "
             f'axes["{paths[0]}"] = Axes(rows=..., cols=...).',
             SetupWarning,
             stacklevel=2,
         )
-    named = roles_by_name(shapes) if doubts else {}
-    return InferredAxes({path: with_role(own.axes, own.role or named[path]) for path, own in readings.items()}, shapes)
+    return InferredAxes({path: with_role(own.axes, own.role) for path, own in readings.items()}, shapes)
 
 
 def read_model(

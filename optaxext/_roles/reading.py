@@ -16,7 +16,7 @@ _PRODUCTS = (Kind.FACTOR, Kind.VECTOR_PRODUCT, Kind.PRODUCT)
 
 
 class Reading(NamedTuple):
-    """With a `doubt`, which says why, the role is unknown and `axes` has at most a stack."""
+    """With a `doubt`, which says why, the rows and columns are unknown and `axes` has at most a stack."""
 
     role: str
     axes: Axes
@@ -50,19 +50,29 @@ def read_graph(graph: Graph, params: Mapping[str, Value]) -> dict[str, Reading]:
         is_opaque_vector = use.kind is Kind.OPAQUE and sum(shape[axis] > 1 for axis in use.cols) < 2
         if use.kind <= Kind.SCALING or is_opaque_vector or is_shift(use, shape):
             return _vector(shape, frozenset().union(*(each.stack for each in own)))
+        is_head = hidden.isdisjoint(value for each in own for value in each.op.outputs)
         if doubt := _doubt(own, shape):
-            return Reading("", Axes(stack=_spec(frozenset.intersection(*(each.stack for each in own)))), doubt)
+            stack = frozenset.intersection(*(each.stack for each in own))
+            return Reading(_role(use, is_head), Axes(stack=_spec(stack)), doubt)
         if use.kind not in _PRODUCTS:
             return Reading("embedding", _axes(use))
-        is_head = hidden.isdisjoint(value for each in own for value in each.op.outputs)
         if not (use.rows and use.cols):
             return _vector(shape, use.stack)._replace(role="head" if is_head and use.rows else "vector")
         first = min(use.cols, key=lambda axis: (shape[axis] == 1, axis))
         unit = math.prod(shape[axis] for axis in use.cols) // shape[first]
         parts = tuple(unit * length for length in find_parts(flat.graph, uses.pieces[leaf], first, shape[first]))
-        return Reading("head" if is_head else "matrix", _axes(use, parts if len(parts) > 1 < min(parts) else None))
+        return Reading(_role(use, is_head), _axes(use, parts if len(parts) > 1 < min(parts) else None))
 
     return {leaf: reading(leaf, value.shape) for leaf, value in params.items()}
+
+
+def _role(use: Use, is_head: bool) -> str:
+    """The role of a leaf that is no vector."""
+    if use.kind is Kind.OPAQUE:
+        return "unknown"
+    if use.kind not in _PRODUCTS:
+        return "embedding"
+    return "head" if is_head else "matrix"
 
 
 def _telling(flat: Flat, uses: Sequence[Use]) -> list[Use]:

@@ -19,7 +19,11 @@ from optaxext._tree.selectors import Paths, Selector, check_selector, is_nnx_fil
 
 AxisSpec = int | tuple[int, ...]
 
-ROLES = ("matrix", "embedding", "head", "vector", "unused")
+ROLES = ("matrix", "embedding", "head", "vector", "unused", "unknown")
+
+
+class _DefaultSize(int):
+    """A `min_size` that the user did not give, and that an optimizer may therefore replace."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +43,7 @@ class Axes:
         rows: The axis or axes that count as rows, whatever their size. Negative axes count from the end.
         cols: The same for columns. Give both or neither.
         stack: Axes that hold separate layers or experts. Each slice is treated as a leaf of its own.
-        min_size: The size that both axes must reach to be factored by default.
+        min_size: The size that both axes must reach to be factored. Unless it is given, `came` takes 0.
         factored: False keeps a full second moment.
         parts: The sizes into which the columns split, each stepped as a leaf of its own: (q, k, v) of a fused kernel.
             They add up to the number of columns, or to the length of the first axis in `cols`. Without `cols`, and
@@ -50,7 +54,7 @@ class Axes:
     cols: AxisSpec | None = None
     stack: AxisSpec = ()
     _: dataclasses.KW_ONLY
-    min_size: int = 128
+    min_size: int = _DefaultSize(128)
     factored: bool = True
     parts: tuple[int, ...] | None = None
 
@@ -85,7 +89,7 @@ class InferredAxes(dict[str, Axes]):
     """What `infer_axes` returns: the `Axes` of each path. It prints as a table that can be pasted as a dict.
 
     Attributes:
-        roles: For each path, "matrix", "embedding", "head", "vector" or "unused".
+        roles: For each path, "matrix", "embedding", "head", "vector", "unused" or "unknown".
     """
 
     def __init__(self, rules: Mapping[str, Axes], shapes: Mapping[str, tuple[int, ...]] | None = None) -> None:
@@ -167,7 +171,13 @@ def role_of(axes: AxesRules, path: str, leaf: Any) -> str | None:
 def given_fields(rule: Axes) -> dict[str, Any]:
     """Those that differ from their defaults."""
     fields = {field.name: getattr(rule, field.name) for field in dataclasses.fields(rule)}
-    return {name: value for name, value in fields.items() if is_traced(value) or value != getattr(DEFAULT_AXES, name)}
+    return {name: value for name, value in fields.items() if _is_given(name, value)}
+
+
+def _is_given(name: str, value: Any) -> bool:
+    if name == "min_size":
+        return not isinstance(value, _DefaultSize)
+    return is_traced(value) or value != getattr(DEFAULT_AXES, name)
 
 
 def as_code(rule: Axes) -> str:
@@ -233,14 +243,23 @@ def parts_of(axes: AxesRules, path: str, leaf: Any) -> Parts | None:
 
 
 def layout_of(
-    axes: AxesRules, path: str, leaf: Any, *, was_factored: bool | None = None, as_matrix: bool = False
+    axes: AxesRules,
+    path: str,
+    leaf: Any,
+    *,
+    was_factored: bool | None = None,
+    as_matrix: bool = False,
+    factors_small: bool = False,
 ) -> Layout:
     """The layout of one leaf. `was_factored`, read from the state, stands in for a traced `min_size`.
 
     With `as_matrix`, any leaf with two free axes has rows and columns, and they keep the roles that they were given.
+    With `factors_small`, only a `min_size` that the user gave holds, unless the state says otherwise.
     """
     rule = rule_for(axes, path, leaf)
     rule = dataclasses.replace(rule, min_size=0, factored=True) if as_matrix else rule
+    if factors_small and isinstance(rule.min_size, _DefaultSize) and was_factored is not False:
+        rule = dataclasses.replace(rule, min_size=0)
     stack = _resolve(rule, "stack", path, leaf.shape)
     free = [axis for axis in range(len(leaf.shape)) if axis not in stack]
     if not rule.factored or len(free) < 2 or 0 in leaf.shape:

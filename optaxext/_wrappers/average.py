@@ -54,25 +54,26 @@ class DebiasedAverageState(NamedTuple):
 
 
 def average_weights(
-    inner: optax.GradientTransformation, decay: optax.ScalarOrSchedule = 0.999, *, debias: bool = False
+    inner: optax.GradientTransformation, decay: optax.ScalarOrSchedule = 0.999, *, debias: bool = True
 ) -> optax.GradientTransformationExtraArgs:
     """Trains as `inner` does, and keeps a = decay a + (1 - decay) p in float32, for `averaged_params`.
 
-    The average starts at the parameters, and moves only on calls that step them: not in mid-window, not on a dropped
-    step, and not for an inactive group. It is rounded without bias, so it follows however slow the decay.
+    The initial weights get no share, so the average is a weighted mean of the steps taken. It moves only on calls that
+    step the parameters: not in mid-window, not on a dropped step, and not for an inactive group. It is rounded without
+    bias, so it follows however slow the decay.
 
     ```python
     import jax.numpy as jnp, optax, optaxext as ox
 
     tx, params = ox.average_weights(optax.sgd(1.0), decay=0.5), {"bias": jnp.zeros(())}
     updates, state = tx.update({"bias": 1.0}, tx.init(params), params)
-    assert ox.averaged_params(state, optax.apply_updates(params, updates))["bias"] == -0.5
+    assert ox.averaged_params(state, optax.apply_updates(params, updates))["bias"] == -1
     ```
 
     Args:
         inner: The whole optimizer, with its rate.
         decay: A number, or a schedule of the steps so far.
-        debias: Whether to give the start no share, so that the average is a weighted mean of the steps taken.
+        debias: False starts the average at the initial weights, which then keep a share of `decay ** steps`.
 
     Returns:
         A transformation whose updates are those of `inner`.
@@ -103,12 +104,13 @@ def average_weights(
         check_state_shapes("average_weights", {path: params[path].shape for path in state.average}, state.average)
         steps, new = update_inner(inner, inputs, dense_gradients(inputs), state.inner, extra)
         stepped, share = stepped_groups(state.members, state.inner, new), newest_share(state.count)
-        average, totals = dict(state.average), dict(state.total_share) if debias else {}
+        is_debiased = isinstance(state, DebiasedAverageState)
+        average, totals = dict(state.average), dict(state.total_share) if is_debiased else {}
         uniform = even_noise(state.count, ())
         for name, paths in state.members.items():
-            for path in paths.keys() & inputs.grads.keys():
+            for path in sorted(paths.keys() & inputs.grads.keys()):
                 weight = widen((widen(params[path]) + steps[path]).astype(inputs.stored.arrays[path].dtype))
-                if debias:
+                if is_debiased:
                     mixed, total = _debiased_mix(average[path], totals[path], weight, share, uniform)
                     totals[path] = jnp.where(stepped[name], total, totals[path])
                 else:
@@ -117,7 +119,7 @@ def average_weights(
         moved = jnp.any(jnp.array(list(stepped.values()), bool))
         count = jnp.where(moved, optax.safe_increment(state.count), state.count)
         state = state._replace(count=count, average=average, inner=new)
-        return steps, state._replace(total_share=totals) if debias else state
+        return steps, state._replace(total_share=totals) if is_debiased else state
 
     return transformation(init, update)
 

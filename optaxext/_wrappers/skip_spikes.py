@@ -6,6 +6,7 @@ arithmetic, where a `lax.cond` would copy every full-size tree that it returns.
 
 import functools
 import operator
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -26,6 +27,7 @@ from optaxext._tree.checks import check_count, check_positive, is_traced, static
 from optaxext._tree.dtypes import Scalar, as_float
 from optaxext._tree.paths import Leaves
 from optaxext._tree.sharding import refuse_split
+from optaxext._wrappers.joined_devices import joined_axes
 from optaxext._wrappers.partition.active_groups import active_groups_reader
 
 
@@ -87,7 +89,8 @@ def skip_spikes(
         grads = read_groups(inputs, state.inner, extra).counted(dense_gradients(inputs))
         history = History(state.accepted_norms, state.rejected_norms)
         dtype = history.accepted.dtype
-        accept, history = judge(history, _shared_norm(inputs, grads).astype(dtype), jnp.asarray(sigma, dtype))
+        norm = _shared_norm(inputs, grads, joined_axes(inner, inputs, state.inner, extra))
+        accept, history = judge(history, norm.astype(dtype), jnp.asarray(sigma, dtype))
         if inputs.readings:
             inputs.readings["spikes/threshold"] = threshold(history.accepted, jnp.asarray(sigma, dtype))
 
@@ -109,10 +112,10 @@ def _with_clocks(kept: Any, stepped: Any) -> Any:
     )
 
 
-def _shared_norm(inputs: Inputs, counted: dict[str, jax.Array]) -> jax.Array:
-    """The global norm before any `clip_norm`. Under `shard_map` it is the devices' largest, so all decide alike."""
+def _shared_norm(inputs: Inputs, counted: dict[str, jax.Array], joined: tuple[Hashable, ...]) -> jax.Array:
+    """The global norm before any `clip_norm`. It is the largest of all the devices that must decide alike."""
     grads, factors = lax.stop_gradient(inputs.unscaled({path: counted[path] for path in inputs.grads}))
     norm = global_norm(list(grads.values()), factors)
     norm = functools.reduce(operator.truediv, lax.stop_gradient(inputs.context.clip), norm)
-    devices = tuple(varying_axes(norm))
+    devices = tuple(sorted(varying_axes(norm).union(joined), key=str))
     return lax.pmax(jnp.where(jnp.isnan(norm), jnp.inf, norm), devices) if devices else norm

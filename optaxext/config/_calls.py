@@ -15,7 +15,7 @@ import optax
 from optaxext._wrappers.partition.transformation import partition
 from optaxext.config import _values
 from optaxext.config._hints import hint_for_key, is_schedule_key
-from optaxext.config._muon import read_dimension_numbers, warning_of_ends
+from optaxext.config._muon import read_dimension_numbers
 from optaxext.config._nodes import Node, blaming, fold_key, show
 from optaxext.config._registry import Kind, NamedFactory, find, look_up
 
@@ -131,18 +131,22 @@ class CallReader:
 
     def call(self, entry: NamedFactory, kinds: tuple[Kind, ...], node: Node) -> FactoryCall:
         muon = [name for name, each in entry.parameters.items() if _is_muons_axes(each)]
-        aliases = {"axes": muon[0]} if muon and node.get(muon[0]) is None and entry.source == "contrib" else {}
-        fields = node.fields([*entry.parameters, *aliases], entry.name, is_open=entry.takes_any_key)
+        is_muon = bool(muon) and entry.source == "contrib"
+        aliases = {"axes": muon[0]} if is_muon and node.get(muon[0]) is None else {}
+        fields = node.fields(
+            [*entry.parameters, *aliases, *(["matrices"] if is_muon else [])], entry.name, is_open=entry.takes_any_key
+        )
         nodes = {aliases.get(name, name): child for name, child in fields.items()}
         takes_axes = (
             "axes" in entry.parameters and _values.reader_by_type(entry.parameters["axes"]) is _values.read_axes
         )
-        if self.axes is not None and (aliases or takes_axes):
-            nodes.setdefault(aliases.get("axes", "axes"), self.axes)
-        if aliases and muon[0] not in nodes:
-            entry = dataclasses.replace(entry, factory=warning_of_ends(entry.factory))
+        if self.axes is not None and takes_axes:
+            nodes.setdefault("axes", self.axes)
+        arguments = (
+            {muon[0]: self._muons_matrices(nodes.pop(muon[0], None), nodes.pop("matrices", None))} if is_muon else {}
+        )
         is_schedule = "transformation" not in kinds
-        call = FactoryCall(entry, kinds, node, nodes, {}, _rate_name(entry, nodes, is_schedule))
+        call = FactoryCall(entry, kinds, node, nodes, arguments, _rate_name(entry, nodes, is_schedule))
         for name, child in nodes.items():
             if name == call.rate_name and is_schedule and takes_schedule(call) and _names_something(child):
                 call.arguments[name] = self.schedule(child)
@@ -151,6 +155,10 @@ class CallReader:
             else:
                 call.arguments[name] = self.argument(entry, name, child)
         return call
+
+    def _muons_matrices(self, axes: Node | None, matrices: Node | None) -> Any:
+        is_own = axes is not None and axes.value is not None
+        return read_dimension_numbers(axes if is_own else self.axes, matrices, is_own=is_own)
 
     def _chain(self, node: Node, links: Node) -> FactoryCall:
         calls = [self.transformation(link) for link in links.elements()]

@@ -4,8 +4,7 @@ import os
 import pathlib
 import shutil
 import uuid
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -14,7 +13,7 @@ from optaxext._tree.checks import is_traced
 from optaxext.config._build import build
 from optaxext.config._data import MAX_BYTES, TOO_DEEP, PrefixedInteger, plain_copy
 from optaxext.config._formats import FORMATS, decode
-from optaxext.config._nodes import ConfigError, KeyPath, Lines, Parsed, show, show_path
+from optaxext.config._nodes import ConfigError, KeyPath, Lines, Parsed, show
 from optaxext.config._overrides import Applied, Overrides, apply_overrides
 
 _TOO_LARGE = f"The file is larger than {MAX_BYTES // 2**20} MiB, which is the limit for a config."
@@ -50,17 +49,20 @@ def load(path: str | os.PathLike[str], overrides: Overrides | None = ()) -> dict
         data, lines, blanks = _read(file)
         config = plain_copy(data)
         apply_overrides(config, overrides, applied)
+        _refuse_blanks(blanks, applied)
         _check_reading_integers(config)
     except ConfigError as error:
         raise ValueError(f"{os.fspath(path)}{_origin(error, lines, applied)}: {error}") from error.__cause__
+    return config
+
+
+def _refuse_blanks(blanks: Iterable[KeyPath], applied: list[Applied]) -> None:
+    """YAML reads a forgotten value as null, which would turn something off without a word."""
     for blank in blanks:
         if not any(_overlap(blank, change.path) for change in applied):
-            warnings.warn(
-                f"{os.fspath(path)}, line {lines[blank]}: {show_path(blank)}: Nothing follows the colon, so the value "
-                "is null. Give a value, remove the key, or write null if you mean it.",
-                stacklevel=2,
+            raise ConfigError(
+                "Nothing follows the colon. Give a value, remove the key, or write null if you mean it.", blank
             )
-    return config
 
 
 def dump(config: Mapping[str, Any], path: str | os.PathLike[str]) -> None:

@@ -1,68 +1,59 @@
 """Our `Axes`, as the dimension numbers of Optax's Muon. Without them it leaves every stacked matrix to Adam."""
 
-import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import optax
 
-from optaxext._advice.misreading import muon_on_ends
-from optaxext._advice.mistakes import SetupWarning
-from optaxext._optimizers.hidden_layers import roles_by_name
-from optaxext._tree.axes import Axes, AxesRules, layout_of, require_rules_match, role_of, rule_for
+from optaxext._optimizers.hidden_layers import matrix_selector
+from optaxext._tree.axes import DEFAULT_AXES, AxesRules, layout_of, require_rules_match, role_of, rule_for
+from optaxext._tree.masks import masked_paths, require_mask_fits
 from optaxext._tree.paths import Leaves
-from optaxext._tree.selectors import matches
 from optaxext.config._nodes import Node
-from optaxext.config._values import read_axes
+from optaxext.config._values import read_axes, read_selector
 
 _ROLES = {"reduction_axis": "rows", "output_axis": "cols"}
 
 
-def read_dimension_numbers(node: Node) -> Callable[[optax.Params], Any]:
-    axes = read_axes(node.holding(_with_our_roles(node.value)))
+def read_dimension_numbers(
+    node: Node | None, matrices: Node | None = None, *, is_own: bool = True
+) -> Callable[[optax.Params], Any]:
+    """From muon's `axes` and `matrices`. Axes that were written for this optimizer choose its matrices themselves."""
+    axes = {} if node is None or node.value is None else read_axes(node.holding(_with_our_roles(node.value)))
+    selector = None if matrices is None or matrices.value is None else read_selector(matrices)
+    is_chosen_by_axes = is_own and bool(axes) and selector is None
 
     def dimension_numbers(params: optax.Params) -> Any:
         leaves = Leaves.of(params)
         # Muon asks again with Adam's leaves masked out.
         if not any(map(_is_masked, jax.tree.leaves(params, _is_masked))):
             require_rules_match(axes, leaves.selectable)
-        return leaves.only({path: _of_leaf(axes, path, leaf) for path, leaf in leaves.arrays.items()})
+            require_mask_fits("matrices", selector, leaves)
+        if is_chosen_by_axes:
+            hidden = {path for path, leaf in leaves.arrays.items() if _is_hidden_by(axes, path, leaf)}
+        else:
+            hidden = masked_paths("matrices", matrix_selector("muon", selector, axes), leaves)
+        return leaves.only(
+            {path: _of_leaf(axes, path, leaf) if path in hidden else None for path, leaf in leaves.arrays.items()}
+        )
 
     return dimension_numbers
 
 
-def warning_of_ends(muon: Callable[..., Any]) -> Callable[..., Any]:
-    """`muon`, whose `init` warns if it meets an embedding or a head. Without axes it takes every matrix."""
-
-    @functools.wraps(muon)
-    def factory(*args: Any, **kwargs: Any) -> optax.GradientTransformationExtraArgs:
-        tx = optax.with_extra_args_support(muon(*args, **kwargs))
-
-        def init(params: optax.Params) -> optax.OptState:
-            arrays = Leaves.of(params).arrays
-            roles = roles_by_name(arrays)
-            if ends := [path for path, leaf in arrays.items() if leaf.ndim == 2 and roles[path] != "matrix"]:
-                warnings.warn(muon_on_ends(ends), SetupWarning, stacklevel=2)
-            return tx.init(params)
-
-        return optax.GradientTransformationExtraArgs(init, tx.update)
-
-    return factory
+def _is_hidden_by(axes: AxesRules, path: str, leaf: Any) -> bool:
+    """As in Optax, a leaf of more than two axes that no rule names goes to Adam."""
+    if (role := role_of(axes, path, leaf)) is not None:
+        return role == "matrix"
+    return rule_for(axes, path, leaf) is not DEFAULT_AXES or leaf.ndim == 2
 
 
 def _of_leaf(axes: AxesRules, path: str, leaf: Any) -> optax.contrib.MuonDimensionNumbers | None:
     """None leaves the leaf to Adam."""
-    if role_of(axes, path, leaf) not in (None, "matrix"):
+    rule, free = rule_for(axes, path, leaf), layout_of(axes, path, leaf).within_layer
+    if len(free) < 2 or not rule.factored:
         return None
-    rules = {"**": axes} if isinstance(axes, Axes) else axes
-    is_ruled = path in rules or any(matches(selector, path, leaf) for selector in rules)
-    rule = rule_for(axes, path, leaf) if is_ruled else None
-    free = layout_of(axes, path, leaf).within_layer
-    if len(free) < 2 or (len(free) > 2 if rule is None else not rule.factored):
-        return None
-    if rule is not None and rule.rows is not None:
+    if rule.rows is not None:
         return optax.contrib.MuonDimensionNumbers(rule.rows, rule.cols)
     if len(free) > 2:
         raise ValueError(

@@ -35,11 +35,10 @@ def first_update(tx, params):
         ("optimizer: {name: adafactor, clipping_threshold:@}", "line 2: optimizer.clipping_threshold"),
     ],
 )
-def test_a_blank_value_warns_with_its_line_and_a_written_null_does_not(load, text, place):
-    with pytest.warns(UserWarning, match=rf"run\.yaml, {place}: Nothing follows the colon") as warned:
-        blank = load(text.replace("@", ""))
-    assert [warning.filename for warning in warned] == [__file__]
-    assert blank == load(text.replace("@", " null"))
+def test_a_blank_value_is_refused_with_its_line_and_a_written_null_is_not(load, text, place):
+    with pytest.raises(ValueError, match=rf"run\.yaml, {place}: Nothing follows the colon"):
+        load(text.replace("@", ""))
+    assert "None" in repr(load(text.replace("@", " null")))
 
 
 def test_a_blank_that_an_override_fills_is_no_mistake(load):
@@ -177,6 +176,22 @@ def test_muon_takes_axes(arguments, boxed):
 def test_muon_refuses_axes_that_do_not_fit(axes, message):
     with pytest.raises(ValueError, match=message):
         ox.config.build({"optimizer": {"name": "muon", "axes": axes}, "learning_rate": 0.1}).init(random_tree(MUON))
+
+
+@pytest.mark.parametrize("axes", [None, {"layers/**": ox.Axes(stack=0)}])
+def test_muon_guesses_no_role(axes):
+    tx = ox.config.build({"optimizer": "muon", "learning_rate": 0.1}, axes=axes)
+    with pytest.raises(ValueError, match=r'muon .*"embed".*infer_axes.*matrices='):
+        tx.init(random_tree(MUON))
+
+
+@pytest.mark.lenient
+def test_muon_takes_matrices():
+    params, layers = random_tree(MUON), {"mlp": MuonDimensionNumbers(1, 2), "query": None, "scale": None}
+    theirs = optax.contrib.muon(0.1, muon_weight_dimension_numbers={"embed": None, "head": None, "layers": layers})
+    config = {"optimizer": {"name": "muon", "matrices": "layers/mlp"}, "learning_rate": 0.1}
+    tx = ox.config.build(config, axes={"layers/**": ox.Axes(stack=0)})
+    assert_close(first_update(tx, params), first_update(theirs, params), atol=1e-5)
 
 
 @pytest.mark.lenient

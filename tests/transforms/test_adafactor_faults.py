@@ -54,7 +54,8 @@ def test_the_moment_of_a_bfloat16_parameter_follows_a_falling_gradient():
 def test_float16_gets_the_updates_of_float32(size):
     params, grads = random_tree(PAIR, dtype=jnp.float16), random_tree(PAIR, 1, size, jnp.float16)
     wide_params, wide_grads = jax.tree.map(lambda leaf: leaf.astype(jnp.float32), (params, grads))
-    updates, _ = stepper("default")(grads, OPTIMIZERS["default"].init(params), params)
+    tx = ox.adafactor(1e-2, axes=SMALL, rounding=None)
+    updates, _ = jax.jit(tx.update)(grads, tx.init(params), params)
     theirs = optax.adafactor(1e-2, min_dim_size_to_factor=2)
     assert_close(updates, theirs.update(wide_grads, theirs.init(wide_params), wide_params)[0])
     assert {leaf.dtype for leaf in updates.values()} == {jnp.dtype("float32")}

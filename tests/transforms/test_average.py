@@ -27,7 +27,7 @@ def test_a_slow_average_follows_a_small_change_to_within_a_few_last_places(decay
     start = np.float32([1, 1, -1, -3, 1e-12, 2.0001, 7, 0, 1])
     end = np.float32([1.0005, 0.9995, -1.0005, -2.9999, 1.0002e-12, 1.9999, 7, 0, 2])
     expected = end + (np.float64(start) - end) * decay**steps
-    actual = average_after(ox.average_weights(SGD, decay), start, end, steps)
+    actual = average_after(ox.average_weights(SGD, decay, debias=False), start, end, steps)
     assert_close(actual[:-1], expected[:-1], rtol=1e-6, atol=0)
     assert_close(actual[-1], expected[-1], rtol=1e-5)
     assert_equal(actual[6:8], end[6:8])
@@ -36,7 +36,12 @@ def test_a_slow_average_follows_a_small_change_to_within_a_few_last_places(decay
 def test_a_slow_average_of_complex_weights_follows_in_both_parts():
     start, end = np.complex64([1 - 2j]), np.complex64([1.0005 - 2.0005j])
     expected = end + (np.complex128(start) - end) * 0.9999**20_000
-    assert_close(average_after(ox.average_weights(SGD, 0.9999), start, end, 20_000), expected, rtol=1e-6)
+    assert_close(average_after(ox.average_weights(SGD, 0.9999, debias=False), start, end, 20_000), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("decay", "steps"), [(0.999, 1000), (0.9, 3)])
+def test_by_default_the_initial_weights_get_no_share(decay, steps):
+    assert_close(average_after(ox.average_weights(SGD, decay), jnp.zeros(2), jnp.ones(2), steps), np.ones(2))
 
 
 def test_debias_leaves_no_trace_of_the_start():
@@ -71,7 +76,7 @@ def test_debias_is_the_weighted_mean_of_each_groups_own_steps_under_any_schedule
 
 
 def test_debias_can_be_turned_off_or_on_in_a_saved_run(tmp_path):
-    plain, debiased = ox.average_weights(SGD, 0.5), ox.average_weights(SGD, 0.5, debias=True)
+    plain, debiased = ox.average_weights(SGD, 0.5, debias=False), ox.average_weights(SGD, 0.5, debias=True)
     start, gradient = {"w": jnp.zeros(2)}, {"w": -jnp.ones(2)}
     assert plain.init(start)._fields == ("count", "average", "members", "inner")
     params, state = train(debiased, start, [gradient] * 2)
@@ -81,8 +86,8 @@ def test_debias_can_be_turned_off_or_on_in_a_saved_run(tmp_path):
             state = checkpointer.restore(plain.init(start))
         assert_close(state.average, np.full(2, 5 / 3))
         checkpointer.save(2, state)
-        state = checkpointer.restore(debiased.init(start), missing="init")
-    assert_equal(train(debiased, params, [gradient], state)[1].average, np.full(2, 3))
+        state = checkpointer.restore(debiased.init(start))
+    assert_close(train(debiased, params, [gradient], state)[1].average, np.full(2, (5 / 3 + 3) / 2))
 
 
 def test_debias_must_be_a_flag():
@@ -94,7 +99,7 @@ def test_debias_must_be_a_flag():
 def test_the_manuals_nnx_recipe_gives_batch_norm_the_statistics_of_the_averaged_weights():
     rngs, batches = nnx.Rngs(0), random_tree((4, 256, 4)) + 1
     model = nnx.Sequential(nnx.Linear(4, 8, rngs=rngs), nnx.BatchNorm(8, momentum=0, rngs=rngs))
-    optimizer = nnx.Optimizer(model, ox.average_weights(SGD, 0.5), wrt=nnx.Param)
+    optimizer = nnx.Optimizer(model, ox.average_weights(SGD, 0.5, debias=False), wrt=nnx.Param)
     optimizer.update(model, jax.tree.map(lambda weight: weight, nnx.state(model, nnx.Param)))
     model(batches)
 

@@ -47,7 +47,7 @@ def test_zeros_stay_zero_and_an_overflowing_gradient_takes_a_usual_step():
 def test_a_step_stores_nothing_of_a_parameters_size(dtype):
     params = {name: jax.ShapeDtypeStruct((2048, 1024), dtype) for name in "ab"}
     assert temporary_bytes(ox.came(1e-3, weight_decay=0.1), params) < 2**20
-    assert temporary_bytes(ox.sinkgd(1e-3, weight_decay=0.1), params) < 2**20
+    assert temporary_bytes(ox.sinkgd(1e-3, matrices="**", weight_decay=0.1), params) < 2**20
 
 
 @pytest.mark.parametrize(
@@ -57,3 +57,24 @@ def test_a_step_stores_nothing_of_a_parameters_size(dtype):
 def test_bad_settings_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         ox.came(1e-3, **options)
+
+
+@pytest.mark.parametrize("shape", [(512, 16), (3, 200), (5, 7)])
+@pytest.mark.parametrize("axes", [{}, {"axes": {"w": ox.Axes(stack=())}}])
+def test_a_narrow_matrix_takes_the_papers_first_step(shape, axes):
+    def factored(squares):
+        return np.outer(squares.mean(1), squares.mean(0)) / squares.mean()
+
+    grad = np.random.default_rng(0).normal(size=shape)
+    direction = grad / np.sqrt(factored(1e-3 * grad**2))
+    direction /= np.sqrt(np.mean(direction**2))
+    expected = -0.1 * direction / np.sqrt(factored(1e-4 * (0.9 * direction) ** 2))
+    tx, params = ox.came(1.0, **axes), {"w": jnp.asarray(grad, jnp.float32)}
+    np.testing.assert_allclose(tx.update(params, tx.init(params), params)[0]["w"], expected, rtol=1e-3)
+
+
+def test_a_given_min_size_is_obeyed_and_its_state_goes_on_under_the_default():
+    params, old = {"w": jnp.ones((512, 16))}, ox.came(1.0, axes=ox.Axes(min_size=128))
+    state = old.init(params)
+    assert list(state.moments.full) == ["w"]
+    np.testing.assert_allclose(ox.came(1.0).update(params, state, params)[0]["w"], -0.1, rtol=1e-5)

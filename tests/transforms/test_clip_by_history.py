@@ -16,6 +16,9 @@ def clipped(gradients, **options):
     return jax.lax.scan(lambda state, grad: tx.update(grad, state)[::-1], tx.init(gradients[0]), gradients)[1]
 
 
+clipped_by_default = jax.jit(clipped)
+
+
 @given(st.integers(0, 2**31), st.sampled_from([1e-12, 1.0, 1e25]))
 def test_each_layer_of_a_stack_follows_the_formula_in_float64(seed, size):
     rng = np.random.default_rng(seed)
@@ -45,6 +48,19 @@ def test_a_lora_pair_learns_although_one_half_starts_without_a_gradient():
     (final, _), _ = jax.lax.scan(step, (params, tx.init(params)), length=200)
     assert_close(final["a"] * final["b"], np.full(4, 2.0), rtol=1e-4)
     assert final["a"].min() > 1
+
+
+@given(st.integers(0, 99), st.sampled_from([1e4, 1e6, 1e20]), st.sampled_from([1e-9, 1.0]))
+def test_a_spike_in_the_warmup_is_clipped_and_hides_no_later_one(step, spike, size):
+    gradients = np.full(201, size)
+    gradients[step], gradients[200] = spike * size, 1000 * size
+    found = clipped_by_default(gradients) / size
+    assert found[1:].max() < 1.1
+    assert found[1:].min() > 0.99
+
+
+def test_a_lasting_rise_in_the_warmup_is_followed():
+    assert clipped_by_default(np.repeat([1.0, 100.0], [20, 181]))[40:100].min() == pytest.approx(100)
 
 
 @pytest.mark.parametrize("options", [{"threshold": 0.9}, {"decay": 1.0}, {"warmup_steps": 0.1}])

@@ -1,3 +1,4 @@
+import functools
 import re
 
 import equinox as eqx
@@ -57,7 +58,7 @@ def test_a_mask_that_does_not_fit_is_refused(mask, message):
 FLAGS = [True, False, True]
 
 
-@pytest.mark.parametrize("optimizer", [ox.adafactor, ox.sinkgd])
+@pytest.mark.parametrize("optimizer", [ox.adafactor, functools.partial(ox.sinkgd, matrices="**")])
 @pytest.mark.parametrize(
     ("mask", "stack"),
     [

@@ -18,7 +18,11 @@ ONES = {"a": jnp.ones(()), "b": jnp.ones(())}
 
 
 @pytest.mark.parametrize(
-    "tx", [ox.accumulate(ox.average_weights(SGD, 0.5), 4), ox.average_weights(ox.accumulate(SGD, 4), 0.5)]
+    "tx",
+    [
+        ox.accumulate(ox.average_weights(SGD, 0.5, debias=False), 4),
+        ox.average_weights(ox.accumulate(SGD, 4), 0.5, debias=False),
+    ],
 )
 def test_an_average_moves_once_a_window_inside_or_outside(tx):
     assert_equal(ox.averaged_params(tx.init(ONES), ONES), ONES)
@@ -27,7 +31,9 @@ def test_an_average_moves_once_a_window_inside_or_outside(tx):
 
 
 def test_an_average_waits_for_an_inactive_group_and_keeps_nothing_for_a_frozen_one():
-    tx = ox.average_weights(ox.partition({"a": ox.Group(SGD, "a"), "b": ox.Group(SGD, "b"), "c": ox.Group(None)}), 0.5)
+    tx = ox.average_weights(
+        ox.partition({"a": ox.Group(SGD, "a"), "b": ox.Group(SGD, "b"), "c": ox.Group(None)}), 0.5, debias=False
+    )
     extras = [{"active": {"b": step == 0}} for step in range(3)]
     params, state = train(tx, PAIR | {"c": jnp.ones(9)}, [ONES | {"c": jnp.ones(9)}] * 3, extras=extras)
     assert_close(ox.averaged_params(state, params), [-2.125, -0.5, np.ones(9)])
@@ -35,7 +41,7 @@ def test_an_average_waits_for_an_inactive_group_and_keeps_nothing_for_a_frozen_o
 
 
 def test_an_average_of_bfloat16_weights_keeps_moving_and_may_follow_a_schedule():
-    tx = ox.average_weights(SGD, lambda step: jnp.where(step < 1, 1.0, 0.9999))
+    tx = ox.average_weights(SGD, lambda step: jnp.where(step < 1, 1.0, 0.9999), debias=False)
     gradients = np.float32([-1] + [0] * 2000)[:, None]
     params, state = runner(tx)(jnp.ones(1, jnp.bfloat16), gradients)
     average = ox.averaged_params(state, params)
@@ -136,7 +142,12 @@ def test_monitor_names_the_leaf_that_had_a_nan_and_keeps_the_last_real_update():
 def test_all_four_load_from_a_config_and_resume(tmp_path):
     depth = {"name": "scale_by_depth", "decay": 0.5, "layers": [["a", 0], "b"]}
     rate = {"name": "warmup_stable_decay", "total_steps": 10, "warmup_fraction": 0.2, "decay_steps": 4}
-    wrappers = {"average_weights": {"decay": 0.5}, "monitor": True, "offload": {"min_bytes": 1}, "skip_spikes": True}
+    wrappers = {
+        "average_weights": {"decay": 0.5, "debias": False},
+        "monitor": True,
+        "offload": {"min_bytes": 1},
+        "skip_spikes": True,
+    }
     tx = ox.config.build({"optimizer": ["sgd", depth], "learning_rate": 1.0, "schedule": rate, **wrappers})
     params, ones = {"a": jnp.zeros(2), "b": jnp.zeros(2)}, {"a": jnp.ones(2), "b": jnp.ones(2)}
     params, state = train(tx, params, [ones])

@@ -21,7 +21,11 @@ from tests.helpers import assert_close, random_tree
 from tests.runs import runner
 
 RECORDED = json.loads(pathlib.Path(recording.__file__).with_name("optimizer_references.json").read_text())
-RULES = {"normuon": ox.normuon, "stateless": functools.partial(ox.normuon, momentum=None), "sinkgd": ox.sinkgd}
+RULES = {
+    "normuon": functools.partial(ox.normuon, matrices="**"),
+    "stateless": functools.partial(ox.normuon, matrices="**", momentum=None),
+    "sinkgd": functools.partial(ox.sinkgd, matrices="**"),
+}
 UPDATE_RMS = {"normuon": 0.2, "stateless": 1.0, "sinkgd": 1.0}
 
 each_rule = pytest.mark.parametrize("rule", RULES)
@@ -42,7 +46,7 @@ def first_step(rule):
 def test_normuon_follows_pytorch_optimizer(recorded):
     # Its updates have an RMS of 0.2 at a momentum of 0 too.
     factor = 0.2 / UPDATE_RMS["stateless" if recorded["options"] == {"momentum": None} else "normuon"]
-    run = runner(ox.normuon(factor * recording.RATE, **recorded["options"]))
+    run = runner(ox.normuon(factor * recording.RATE, matrices="**", **recorded["options"]))
     for kind, expected in recorded["moved"].items():
         params, grads = recording.problem(kind, recording.MATRICES)
         for name, final in run(params, grads)[0].items():
@@ -51,7 +55,7 @@ def test_normuon_follows_pytorch_optimizer(recorded):
 
 @pytest.mark.parametrize("recorded", RECORDED["sinkgd"], ids=lambda recorded: str(recorded["options"]))
 def test_sinkgd_follows_axolotl(recorded):
-    run = runner(ox.sinkgd(1 / UPDATE_RMS["sinkgd"], **recorded["options"]))
+    run = runner(ox.sinkgd(1 / UPDATE_RMS["sinkgd"], matrices="**", **recorded["options"]))
     for kind, expected in recorded["moved"].items():
         params, grads = recording.problem(kind, recording.MATRICES)
         for name, final in run(params, grads)[0].items():
@@ -66,7 +70,7 @@ def test_sinkgd_balances_a_large_stack_as_numpy_does(is_traced):
         expected = expected / np.sqrt(np.mean(expected**2, axis, keepdims=True))
 
     def update(params, iterations):
-        tx = ox.sinkgd(1.0, iterations=iterations, axes=ox.Axes(stack=0))
+        tx = ox.sinkgd(1.0, matrices="**", iterations=iterations, axes=ox.Axes(stack=0))
         return tx.update(params, tx.init(params), params)[0]["up"]
 
     found = jax.jit(update, static_argnums=() if is_traced else 1)({"up": grads.astype(np.float32)}, 3)
@@ -124,19 +128,7 @@ def test_other_leaves_step_as_under_adafactor(rule):
     params, grads = recording.problem("spiky", shapes)
     options = {"axes": ox.Axes(min_size=4), "weight_decay": 0.1, "weight_decay_mask": "head"}
     expected = runner(ox.adafactor(1e-2, multiply_by_parameter_scale=False, **options))(params, grads)[0]
-    assert_close(runner(RULES[rule](1e-2, **options))(params, grads)[0], expected, atol=1e-6)
-
-
-HIDDEN = [
-    *("encoder/layers/0/attention/out/kernel", "params/layer_0/output/dense/kernel", "h/0/mlp/c_proj/weight"),
-    *("MultiHeadDotProductAttention_0/query/kernel", "multi_head_attention/wo", "params/Dense_9/kernel"),
-    *("Block_0/Dense_11/kernel", "embedder/layers/0/up", "member/composer"),
-]
-OTHERS = [
-    *("embed/embedding", "position/embedding", "wte", "transformer/wpe/weight", "model/embed_tokens/weight", "tok_emb"),
-    *("head/kernel", "lm_head/weight", "params/output/kernel", "decoder/logits_dense/kernel", "unembed"),
-    *("classifier/kernel", "params/Dense_10/kernel", "encoder/relative_bias", "query/bias", "layers/norm/scale"),
-]
+    assert_close(runner(RULES[rule](1e-2, matrices="bias", **options))(params, grads)[0], expected, atol=1e-6)
 
 
 def matrices_under(tx, shapes):
@@ -144,11 +136,24 @@ def matrices_under(tx, shapes):
     return {path for path, leaf in ox.describe(tx, params).leaves.items() if leaf.matrix}
 
 
-def test_hidden_matrices_are_found_by_name():
-    assert matrices_under(ox.sinkgd(1.0), dict.fromkeys(HIDDEN + OTHERS, (4, 6)) | {"gate": (4,)}) == set(HIDDEN)
+@pytest.mark.parametrize("optimizer", [ox.normuon, ox.sinkgd])
+@pytest.mark.parametrize("path", ["tok/weight", "multi_head/query/kernel", "layers/norm/weight", "embed/embedding"])
+@pytest.mark.parametrize("axes", [{}, {"axes": ox.Axes(rows=0, cols=1)}])
+def test_no_role_is_guessed_from_a_name(optimizer, path, axes):
+    with pytest.raises(ValueError, match=f'"{path}".*infer_axes.*matrices='):
+        optimizer(1.0, **axes).init({path: jnp.ones((4, 6)), "gate": jnp.ones(4)})
 
 
-def test_a_selector_replaces_the_names_and_stacked_vectors_are_no_matrices():
+def test_roles_come_from_the_model_whatever_the_names():
+    def loss(params, tokens):
+        return jnp.sum(jnp.tanh(params["up"][tokens] @ params["embed"]) @ params["w"])
+
+    shapes = {"up": (9, 4), "embed": (4, 6), "w": (6, 9)}
+    axes = ox.infer_axes(loss, random_tree(shapes), jnp.arange(3))
+    assert matrices_under(ox.sinkgd(1.0, axes=axes), shapes) == {"embed"}
+
+
+def test_a_selector_picks_the_matrices_and_stacked_vectors_are_no_matrices():
     shapes = {"layers/gain": (3, 6), "layers/up": (3, 4, 6), "head": (4, 6), "side": (4, 6)}
     tx = ox.normuon(1.0, matrices=["layers/**", "head"], axes={"layers/**": ox.Axes(stack=0)})
     assert matrices_under(tx, shapes) == {"layers/up", "head"}
@@ -159,9 +164,9 @@ def test_a_selector_replaces_the_names_and_stacked_vectors_are_no_matrices():
 def test_describe_shows_the_choice_and_the_state_of_a_matrix():
     params = {name: jax.ShapeDtypeStruct((128, 512), jnp.bfloat16) for name in ("up", "head")}
     sizes = {
-        ox.sinkgd(1.0): 0,
-        ox.normuon(1.0, momentum=None): 4 * 512,
-        ox.normuon(1.0, dtype_momentum="int8"): 4 * 512 + 1.125 * 128 * 512,
+        ox.sinkgd(1.0, matrices="up"): 0,
+        ox.normuon(1.0, matrices="up", momentum=None): 4 * 512,
+        ox.normuon(1.0, matrices="up", dtype_momentum="int8"): 4 * 512 + 1.125 * 128 * 512,
     }
     for tx, size in sizes.items():
         report = ox.describe(tx, params)
@@ -173,7 +178,7 @@ def test_describe_shows_the_choice_and_the_state_of_a_matrix():
 @pytest.mark.lenient
 def test_injected_hyperparameters_change_nothing(rule):
     grads, options = random_tree((3, 6, 8)), {"momentum": None} if rule == "stateless" else {}
-    injected = optax.inject_hyperparams(getattr(RULES[rule], "func", RULES[rule]))(0.1, iterations=3, **options)
+    injected = optax.inject_hyperparams(RULES[rule].func)(0.1, iterations=3, matrices="w", **options)
     assert_close(moved(injected, grads), moved(RULES[rule](0.1, iterations=3), grads), atol=1e-5)
 
 
@@ -181,7 +186,7 @@ def test_injected_hyperparameters_change_nothing(rule):
 @pytest.mark.parametrize("layers", [8, 6])
 def test_newton_schulz_gives_each_device_whole_matrices(kind, layers):
     mesh = jax.make_mesh((4, 2), ("data", "model"), (kind, kind))
-    sharding, tx = NamedSharding(mesh, P(None, "data", "model")), ox.normuon(1.0, axes=ox.Axes(stack=0))
+    sharding, tx = NamedSharding(mesh, P(None, "data", "model")), ox.normuon(1.0, matrices="**", axes=ox.Axes(stack=0))
     grads = {"w": jax.device_put(random_tree((layers, 16, 48)), sharding)}
     text = jax.jit(tx.update).lower(grads, tx.init(grads)).compile().as_text()
     assert set(re.findall(r"= f32\[(?:1,)?([\d,]+)\]\S* dot\(", text)) == {"16,16", "16,48"}
@@ -191,14 +196,14 @@ def test_newton_schulz_gives_each_device_whole_matrices(kind, layers):
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: ox.normuon(-1.0), "learning_rate"),
-        (lambda: ox.normuon(1.0, momentum=1.0), "momentum must lie in"),
-        (lambda: ox.normuon(1.0, b2=1.0), "b2 must lie in"),
-        (lambda: ox.normuon(1.0, nesterov="no"), "nesterov"),
-        (lambda: ox.normuon(1.0, dtype_momentum="int16"), "dtype_momentum"),
-        (lambda: ox.sinkgd(1.0, iterations=0), "iterations"),
+        (lambda: ox.normuon(-1.0, matrices="**"), "learning_rate"),
+        (lambda: ox.normuon(1.0, matrices="**", momentum=1.0), "momentum must lie in"),
+        (lambda: ox.normuon(1.0, matrices="**", b2=1.0), "b2 must lie in"),
+        (lambda: ox.normuon(1.0, matrices="**", nesterov="no"), "nesterov"),
+        (lambda: ox.normuon(1.0, matrices="**", dtype_momentum="int16"), "dtype_momentum"),
+        (lambda: ox.sinkgd(1.0, matrices="**", iterations=0), "iterations"),
         (lambda: ox.sinkgd(1.0, matrices=3), "matrices must be a selector"),
-        (lambda: ox.sinkgd(1.0, weight_decay=-1), "weight_decay"),
+        (lambda: ox.sinkgd(1.0, matrices="**", weight_decay=-1), "weight_decay"),
     ],
 )
 def test_bad_settings_are_refused(build, message):

@@ -21,7 +21,7 @@ def placed(array, spec, kind=AxisType.Auto):
 
 
 def first_step(grad):
-    tx = ox.normuon(1.0)
+    tx = ox.normuon(1.0, matrices="**")
     return tx.update({"w": grad}, tx.init({"w": grad}))
 
 
@@ -30,7 +30,7 @@ def first_step(grad):
     ("shape", "spec"), [((16, 48), P("data", "model")), ((20, 6), P()), ((2, 16, 16), P(None, "data"))]
 )
 def test_split_products_give_one_devices_step_and_leave_the_shardings_alone(kind, shape, spec):
-    grad, tx = random_tree(shape), ox.normuon(1.0)
+    grad, tx = random_tree(shape), ox.normuon(1.0, matrices="**")
     grads = {"w": placed(grad, spec, kind)}
     state = jax.jit(tx.init, out_shardings=ox.state_shardings(tx, grads))(grads)
     found = jax.jit(tx.update)(grads, state)
@@ -41,7 +41,10 @@ def test_split_products_give_one_devices_step_and_leave_the_shardings_alone(kind
 
 def test_a_whole_stack_communicates_no_more_for_more_rounds():
     def collectives(iterations):
-        tx, grads = ox.normuon(1.0, iterations=iterations), {"w": placed(jnp.ones((8, 16, 48)), P(None, "data"))}
+        tx, grads = (
+            ox.normuon(1.0, matrices="**", iterations=iterations),
+            {"w": placed(jnp.ones((8, 16, 48)), P(None, "data"))},
+        )
         return re.findall(r" (all-[a-z-]+)\(", jax.jit(tx.update).lower(grads, tx.init(grads)).compile().as_text())
 
     assert sorted(collectives(1)) == sorted(collectives(5)) != []

@@ -20,7 +20,7 @@ SMALL = ox.Axes(min_size=4)
 OPTIMIZERS = {
     "adafactor": functools.partial(ox.adafactor, momentum=0.9, multiply_by_parameter_scale=False),
     "came": ox.came,
-    "normuon": ox.normuon,
+    "normuon": functools.partial(ox.normuon, matrices="**"),
 }
 INT8 = np.dtype("int8")
 
@@ -120,5 +120,5 @@ def test_a_state_of_another_format_is_refused():
 
 
 def test_a_jitted_init_leaves_the_compiler_no_maximum_of_zeros_to_fold():
-    program = jax.jit(ox.normuon(1.0, dtype_momentum="int8").init).lower({"up": jnp.ones((64, 64))})
+    program = jax.jit(ox.normuon(1.0, matrices="**", dtype_momentum="int8").init).lower({"up": jnp.ones((64, 64))})
     assert "stablehlo.maximum" not in program.as_text()

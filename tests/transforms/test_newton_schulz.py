@@ -39,7 +39,7 @@ def by_svd(grad, coefficients="muon", iterations=5):
 
 
 def first_update(grad, **options):
-    tx = ox.normuon(1.0, momentum=None, **options)
+    tx = ox.normuon(1.0, matrices="**", momentum=None, **options)
     return tx.update({"w": grad}, tx.init({"w": grad}))[0]["w"]
 
 
@@ -120,8 +120,8 @@ def test_only_precise_products_take_several_rounds_on_the_gram_matrix(platform, 
 
 def test_the_new_options_keep_the_state_as_it_is():
     params = {"up": jnp.ones((4, 6)), "bias": jnp.ones(6)}
-    new = ox.normuon(1.0, coefficients="polar_express", dtype_compute="bfloat16")
-    assert jax.eval_shape(new.init, params) == jax.eval_shape(ox.normuon(1.0).init, params)
+    new = ox.normuon(1.0, matrices="**", coefficients="polar_express", dtype_compute="bfloat16")
+    assert jax.eval_shape(new.init, params) == jax.eval_shape(ox.normuon(1.0, matrices="**").init, params)
 
 
 @pytest.mark.parametrize("dtype", [None, pytest.param("int8", marks=pytest.mark.slow)])
@@ -137,13 +137,13 @@ def test_an_idle_expert_travels_no_further_than_under_optaxs_muon_while_a_busy_o
 
     stacked = optax.contrib.MuonDimensionNumbers(1, 2)
     theirs = travelled(optax.contrib.muon(1e-3, consistent_rms=0.2, muon_weight_dimension_numbers={"experts": stacked}))
-    ours = travelled(ox.normuon(1e-3, dtype_momentum=dtype))
+    ours = travelled(ox.normuon(1e-3, matrices="**", dtype_momentum=dtype))
     assert (ours[:3] < np.minimum(theirs[:3], 0.06)).all()
     assert ours[3] == pytest.approx(1500 * 0.2 * 1e-3, rel=0.02)
 
 
 def test_a_short_pause_coasts_on_the_momentum_in_full_steps():
-    grad, run = 1e-2 * random_tree((6, 8)), runner(ox.normuon(1.0))
+    grad, run = 1e-2 * random_tree((6, 8)), runner(ox.normuon(1.0, matrices="**"))
     paused = jnp.stack([grad, *[0 * grad] * 9])
     assert_close(run({"w": 0 * grad}, {"w": paused})[0]["w"], 10 * 0.2 * by_svd(grad), atol=1e-3)
 
@@ -162,4 +162,4 @@ def test_a_short_pause_coasts_on_the_momentum_in_full_steps():
 )
 def test_a_wrong_option_is_told_the_right_one(options, error, message):
     with pytest.raises(error, match=message):
-        ox.normuon(1.0, **options)
+        ox.normuon(1.0, matrices="**", **options)

@@ -87,7 +87,8 @@ def test_equals_optax_partition_in_every_container(container, how):
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_half_precision_parameters_get_the_float32_updates(dtype):
-    tx = ox.partition({"adam": ox.Group(optax.adamw, "**/bias", learning_rate=1e-3), "rest": ox.Group(ox.adafactor())})
+    rest = ox.Group(ox.adafactor(rounding=None))
+    tx = ox.partition({"adam": ox.Group(optax.adamw, "**/bias", learning_rate=1e-3), "rest": rest})
     half = random_tree(SHAPES, dtype=dtype)
     grads = random_tree(SHAPES, seed=1, scale=1e-4, dtype=dtype)
     wide, wide_grads = optax.tree.cast((half, grads), jnp.float32)

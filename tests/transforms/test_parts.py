@@ -18,8 +18,8 @@ RULES = {
     "adafactor": lambda axes: ox.adafactor(0.1, momentum=0.9, weight_decay=0.1, axes=axes),
     "adafactor-int8": lambda axes: ox.adafactor(0.1, momentum=0.9, dtype_momentum="int8", axes=axes),
     "came": lambda axes: ox.came(1e-3, axes=axes),
-    "normuon": lambda axes: ox.normuon(0.1, axes=axes),
-    "sinkgd": lambda axes: ox.sinkgd(0.1, axes=axes),
+    "normuon": lambda axes: ox.normuon(0.1, matrices="**", axes=axes),
+    "sinkgd": lambda axes: ox.sinkgd(0.1, matrices="**", axes=axes),
     "presets.torch": lambda axes: ox.presets.torch(axes=axes),
     "links": lambda axes: optax.chain(
         ox.clip_by_history(warmup_steps=1, axes=axes),
@@ -79,7 +79,10 @@ def test_parts_of_any_size_and_along_any_axis_step_as_separate_leaves(name, size
 
 def test_flags_of_decay_follow_their_columns():
     flags = np.arange(96)[None] < 40
-    tx, params = ox.sinkgd(1.0, weight_decay=0.5, weight_decay_mask={"qkv": flags}, axes=QKV), problem()[0]
+    tx, params = (
+        ox.sinkgd(1.0, matrices="**", weight_decay=0.5, weight_decay_mask={"qkv": flags}, axes=QKV),
+        problem()[0],
+    )
     assert_close(train(tx, params, [{"qkv": jnp.zeros((32, 96))}])[0], params["qkv"] * np.where(flags, 0.5, 1))
 
 

@@ -65,9 +65,18 @@ def test_a_nested_accumulator_gets_the_weight_of_the_outer_window(between):
     assert feed(tx, [1, 1, 0, 0], weight=[100, 100, 1, 1])[0] == pytest.approx([0, 0, 0, -200 / 202])
 
 
-def test_a_misspelt_weight_is_named():
-    with pytest.warns(UserWarning, match="weights=.*Did you mean weight="):
-        feed(mean_of(2), [1], jit=False, weights=[3])
+@pytest.mark.parametrize(("name", "meant"), [("weights", "weight"), ("wieght", "weight"), ("Flush", "flush")])
+def test_a_misspelt_keyword_is_refused(name, meant):
+    with pytest.raises(ValueError, match=f"{name}=.*Did you mean {meant}="):
+        feed(mean_of(2), [1], jit=False, **{name: [3]})
+
+
+def test_a_keyword_that_inner_names_is_passed_on_however_alike():
+    inner = optax.GradientTransformationExtraArgs(
+        lambda _: (), lambda grads, state, params, *, weights: (grads * weights, state)
+    )
+    tx = ox.accumulate(inner, 1)
+    assert tx.update(jnp.ones(()), tx.init(jnp.ones(())), jnp.ones(()), weights=3.0)[0] == 3
 
 
 def test_an_averaged_argument_reaches_inner_as_the_weighted_mean():
@@ -140,10 +149,28 @@ def test_a_group_unfrozen_in_mid_window_starts_its_own_mean(ignore, name, tmp_pa
     np.testing.assert_allclose([updates["w"][0], updates["other"][0]], [-2, -4.5])
 
 
-def test_a_flag_for_a_group_beyond_the_room_for_weights_is_warned_of():
-    params = {f"p{number:02}": jnp.zeros(1) for number in range(43)}
-    tx = ox.accumulate(ox.partition({name: ox.Group(optax.identity(), name) for name in params}), 2)
-    state = jax.eval_shape(tx.init, params)
-    jax.eval_shape(functools.partial(tx.update, active={"p41": False}), params, state)
-    with pytest.warns(UserWarning, match='42 groups.*"p42"'):
-        jax.eval_shape(functools.partial(tx.update, active={"p42": False}), params, state)
+@pytest.mark.parametrize("count", [43, pytest.param(130, marks=pytest.mark.slow)])
+def test_any_number_of_groups_may_take_turns(count):
+    rng, names = np.random.default_rng(0), [f"p{number:03}" for number in range(count)]
+    params = dict.fromkeys(names, jnp.zeros(()))
+    tx = ox.accumulate(ox.partition({name: ox.Group(optax.sgd(1.0), name) for name in names}), 3)
+    grads, weights, active = rng.normal(size=(6, count)), rng.uniform(1, 9, 6), rng.random((6, count)) < 0.5
+    active[2::3], active[:2, -1], active[3:5, -1] = True, [True, False], [False, True]
+
+    def step(state, batch):
+        own, flags = (dict(zip(names, each, strict=True)) for each in batch[:2])
+        updates, state = tx.update(own, state, params, active=flags, weight=batch[2])
+        return state, jnp.stack(list(updates.values()))
+
+    updates = jax.lax.scan(step, tx.init(params), (grads, active, weights))[1]
+    shares = (weights[:, None] * active).reshape(2, 3, count)
+    np.testing.assert_allclose(updates[2::3], -np.average(grads.reshape(2, 3, count), 1, shares), atol=1e-5)
+
+
+def test_an_emitted_nan_stays_in_neither_the_moments_nor_the_buffer():
+    tx = ox.accumulate(optax.sgd(1.0, momentum=0.5), 2, on_nonfinite="emit")
+    state = tx.init(PAIR)
+    for value in (np.nan, 1, 3):
+        updates, state = tx.update(grads_of(value, value), state, PAIR)
+        assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state))
+    np.testing.assert_allclose(updates["w"], -2)

@@ -4,9 +4,10 @@ Stored states fix the fields of an accumulator, and `active` is not known at `in
 halves of the 128 recent window lengths: a row of tags, and two rows for the bits of each tagged group's float32 share.
 It is all zeros unless a group is frozen or inactive. A tag stands for a group's leaves, so a group that a restore has
 unfrozen finds none, and starts its mean afresh. The two halves that are left hold a nested `weight_unit`.
+
+The table has room for 42 groups. Around more, the state's `extras` hold the share that each further group has missed.
 """
 
-import warnings
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -18,9 +19,8 @@ from jax import lax
 
 from optaxext._math.hints import ordered_after
 from optaxext._tree.dtypes import as_float
-from optaxext._tree.paths import quote_paths
 from optaxext._wrappers.accumulate.micro_batch import MicroBatch
-from optaxext._wrappers.partition.active_groups import ActiveGroups, Name
+from optaxext._wrappers.partition.active_groups import ActiveGroups, Name, groups_in
 
 REMEMBERED_WINDOWS = 128
 _LENGTH_BITS, _HALF = 15, 2**16 - 1  # the sign bit stays clear
@@ -37,21 +37,27 @@ class GroupWeights(NamedTuple):
     groups: ActiveGroups
     weights: jax.Array  # for each group that trains
     shares: dict[str, jax.Array]  # by path, how far its mean moves towards that micro-batch
+    missed: Mapping[str, jax.Array]  # as the state has them, without that micro-batch
 
     @classmethod
     def after(
-        cls, groups: ActiveGroups, windows: jax.Array, batch: MicroBatch, share: jax.Array, counts: Any
+        cls,
+        groups: ActiveGroups,
+        windows: jax.Array,
+        missed: Mapping[str, jax.Array],
+        batch: MicroBatch,
+        share: jax.Array,
+        counts: Any,
     ) -> "GroupWeights":
         """`share` and `counts` are the micro-batch's, in the window as a whole."""
         if not groups.members:
-            return cls(groups, as_float([]), {})
-        _check_room(groups)
-        earlier = _read(windows, groups.members) * batch.earlier_weight
+            return cls(groups, as_float([]), {}, missed)
+        earlier = _read(windows, groups, missed) * batch.earlier_weight
         own = jnp.where(jnp.array([groups.flag(name) for name in groups.members]) & counts, batch.weight, 0)
         # An inactive group's gradient is 0 by now, which clears a mean that has nothing in it yet.
         shares = ordered_after(jnp.where(earlier > 0, own / jnp.where(earlier > 0, earlier + own, 1), 1), share)
         by_path = {path: each for each, paths in zip(shares, groups.members.values(), strict=True) for path in paths}
-        return cls(groups, earlier + own, by_path | dict.fromkeys(groups.frozen, as_float(1)))
+        return cls(groups, earlier + own, by_path | dict.fromkeys(groups.frozen, as_float(1)), missed)
 
     def active(self, over_devices: OverDevices) -> dict[str, Any]:
         """The extra argument for a closing call: a group that has had no micro-batch does not step."""
@@ -61,13 +67,20 @@ class GroupWeights(NamedTuple):
                 flags[key] = flag & (weight > 0)
         return {"active": flags} if flags else {}
 
-    def record(self, windows: jax.Array, total: jax.Array, is_open: jax.Array, over_devices: OverDevices) -> jax.Array:
-        """`windows`, with the table for the next micro-batch."""
+    def record(
+        self, windows: jax.Array, total: jax.Array, is_open: jax.Array, over_devices: OverDevices
+    ) -> tuple[jax.Array, dict[str, jax.Array]]:
+        """For the next micro-batch: `windows` with the table, and what the groups beyond it have missed."""
+        missed = dict(self.missed)
         if not self.groups.members:
-            return windows
+            return windows, missed
         weights = over_devices(self.weights)
         shares = jnp.where(weights < total, weights / jnp.where(total > 0, total, 1), 1)
-        return _write(windows, self.groups.members, shares, is_open & (bool(self.groups.frozen) | jnp.any(shares < 1)))
+        for place, name in enumerate(self.groups.members):
+            if place >= _SLOTS and _missed_key(name) in missed:
+                missed[_missed_key(name)] = jnp.where(is_open, 1 - shares[place], 0)
+        needs_table = is_open & (bool(self.groups.frozen) | jnp.any(shares < 1))
+        return _write(windows, self.groups.members, shares, needs_table), missed
 
 
 def lengths(windows: jax.Array) -> jax.Array:
@@ -92,22 +105,29 @@ def with_weight_unit(windows: jax.Array, unit: jax.Array) -> jax.Array:
     return windows | jnp.pad(_halves(unit) << _LENGTH_BITS, (len(windows) - 2, 0))
 
 
-def _check_room(groups: ActiveGroups) -> None:
-    if beyond := ["/".join(name) for name in list(groups.members)[_SLOTS:] if groups.flag(name) is not True]:
-        warnings.warn(
-            f"accumulate keeps the weights of {_SLOTS} groups, and active may switch off {quote_paths(beyond)} beyond "
-            "them. A micro-batch that such a group misses counts as zeros in its mean. Merge some groups, or put an "
-            "accumulate inside each group.",
-            stacklevel=2,
-        )
+def missed_keys(inner_state: Any) -> list[str]:
+    """The extras that an accumulator around this state needs: none, unless its groups overflow the table."""
+    names = [name for name, group in groups_in(inner_state) if group is not None]
+    return list(map(_missed_key, names)) if len(names) > _SLOTS else []
 
 
-def _read(windows: jax.Array, members: PathsByGroup) -> jax.Array:
-    """Each group's share of the window's weight. Groups beyond the table's room are taken to have had it all."""
+def _missed_key(name: Name) -> str:
+    return "missed/" + "/".join(name)
+
+
+def _read(windows: jax.Array, groups: ActiveGroups, missed: Mapping[str, jax.Array]) -> jax.Array:
+    """Each group's share of the window's weight."""
     tags, high, low = (windows[: 3 * _SLOTS] >> _LENGTH_BITS).reshape(3, _SLOTS)
-    found = jnp.sum(jnp.where(_tags(members)[:, None] == tags[None], _joined(high, low)[None], 0), 1)
-    shares = jnp.where(jnp.any(tags), found, 1)
-    return jnp.pad(shares, (0, len(members) - len(shares)), constant_values=1)
+    found = jnp.sum(jnp.where(_tags(groups.members)[:, None] == tags[None], _joined(high, low)[None], 0), 1)
+    shares = [jnp.where(jnp.any(tags), found, 1)]
+    for name in list(groups.members)[_SLOTS:]:
+        if _missed_key(name) not in missed and groups.flag(name) is not True:
+            raise ValueError(
+                f'This state of accumulate is of an earlier release, and has no room for the group "{"/".join(name)}" '
+                "to take turns. Convert it with checkpoint.upgrade(state, tx.init(params))."
+            )
+        shares.append(1 - as_float(missed.get(_missed_key(name), 0))[None])
+    return jnp.concatenate(shares)
 
 
 def _write(windows: jax.Array, members: PathsByGroup, shares: jax.Array, is_needed: jax.Array) -> jax.Array:

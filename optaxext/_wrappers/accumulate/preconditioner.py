@@ -54,9 +54,10 @@ def divisor_reader(inner: optax.GradientTransformation) -> Callable[[Inputs, Any
 
 def _of_our_moments(moments: Mapping[str, Any], declared: Declarations, grads: Mapping[str, jax.Array]) -> Divisors:
     def of_part(key: str, grad: jax.Array, layout: Layout) -> tuple[Divisor, ...]:
+        # Adafactor keeps a flag in the moments' sign.
         if key in moments["full"]:
-            return _floored((moments["full"][key],), grad)
-        return _floored(_factors(moments["rows"][key], moments["cols"][key], layout), grad)
+            return _floored((jnp.abs(moments["full"][key]),), grad)
+        return _floored(_factors(jnp.abs(moments["rows"][key]), moments["cols"][key], layout), grad)
 
     found: Divisors = {}
     for path in sorted(grads.keys() & declared.layouts.keys()):

@@ -37,7 +37,7 @@ class AccumulateState(NamedTuple):
 
 @_described
 class ExtendedAccumulateState(NamedTuple):
-    """With a clock that counts data, or with extra arguments to average."""
+    """With a clock that counts data, with extra arguments to average, or around very many groups."""
 
     buffer: dict[str, jax.Array]
     window: Window

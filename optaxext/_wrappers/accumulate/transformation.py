@@ -6,8 +6,8 @@ next window's first micro-batch overwrites that. So a step stores nothing else o
 
 import difflib
 import functools
+import inspect
 import numbers
-import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -26,11 +26,18 @@ from optaxext._protocol.inputs import Inputs, check_state_shapes
 from optaxext._protocol.transformation import transformation
 from optaxext._protocol.wrapping import as_transformation, dense_gradients, init_inner, update_inner, zero_updates
 from optaxext._tree.checks import check_choice, check_count, check_flag
-from optaxext._tree.dtypes import as_float, update_dtype
+from optaxext._tree.dtypes import as_float, cast_like, is_trainable, update_dtype
+from optaxext._tree.memory import on_device, placed_like
 from optaxext._tree.paths import Leaves
 from optaxext._tree.selectors import Selector, check_selector, require_match, select
 from optaxext._tree.sharding import refuse_split, zeros_for
-from optaxext._wrappers.accumulate.group_weights import GroupWeights, lengths, weight_unit, with_weight_unit
+from optaxext._wrappers.accumulate.group_weights import (
+    GroupWeights,
+    lengths,
+    missed_keys,
+    weight_unit,
+    with_weight_unit,
+)
 from optaxext._wrappers.accumulate.micro_batch import MicroBatch, Rule
 from optaxext._wrappers.accumulate.options import Measured, NeverShrinking
 from optaxext._wrappers.accumulate.preconditioner import divisor_reader
@@ -38,6 +45,7 @@ from optaxext._wrappers.accumulate.rules import FixedWindow
 from optaxext._wrappers.accumulate.state import AccumulateState, assemble
 from optaxext._wrappers.accumulate.tally import Tally, init_tally, next_span, widened
 from optaxext._wrappers.accumulate.window import Verdict, advance, device_local, init_window, judge
+from optaxext._wrappers.joined_devices import joined_axes
 from optaxext._wrappers.partition.active_groups import active_groups_reader
 
 Arrays = dict[str, jax.Array]
@@ -118,14 +126,15 @@ def accumulate(
         buffer = {path: zeros_for(leaves.nodes[path], update_dtype(leaves.arrays[path])) for path in paths}
         window, progress = init_window(decider, axes)
         inner_state = init_inner(inner, leaves, leaves.arrays)
-        buffer, extras = device_local((buffer, {name: as_float(0) for name in averaged}), axes)
+        extras = {name: as_float(0) for name in [*averaged, *missed_keys(inner_state)]}
+        buffer, extras = device_local((buffer, extras), axes)
         return assemble(buffer, window, progress, inner_state, init_tally(inner_state, window.rule), extras)
 
     def update(
         inputs: Inputs, state: Any, /, *, weight: Any = 1.0, flush: Any = False, **extra: Any
     ) -> tuple[Any, Any]:
         refuse_split("accumulate", inputs.grads, inputs.params, replicas=axes)
-        _warn_of_typos(extra.keys() - set(averaged))
+        _refuse_typos(extra.keys() - set(averaged), inner)
         window, progress, tally = state.window, state.progress, getattr(state, "tally", None)
         weight, span = inputs.context.window or (weight, tally and next_span(tally, window, progress, weight, axes))
         over_devices, unit = functools.partial(_over, axes), as_float(1)
@@ -143,9 +152,13 @@ def accumulate(
         if precondition:
             divisors = read_divisors(inputs, state.inner, shown)
         batch = MicroBatch(k, progress.steps, as_weight(weight), window.weight, shown, earlier, longest, span, divisors)
-        verdict = judge(decider, window, batch, as_flag("flush", flush), on_nonfinite=on_nonfinite, axes=axes)
+        voters = tuple(
+            dict.fromkeys((*axes, *joined_axes(inner, inputs, state.inner, extra | dict.fromkeys(averaged, unit))))
+        )
+        verdict = judge(decider, window, batch, as_flag("flush", flush), on_nonfinite=on_nonfinite, axes=voters)
 
-        group_weights = GroupWeights.after(groups, progress.windows, batch, verdict.share, verdict.counts)
+        missed = {key: share for key, share in getattr(state, "extras", {}).items() if key not in averaged}
+        group_weights = GroupWeights.after(groups, progress.windows, missed, batch, verdict.share, verdict.counts)
         if on_nonfinite == "restart":  # the state stays finite, although the window is lost
             grads = {path: jnp.where(jnp.isfinite(grad), grad, 0) for path, grad in grads.items()}
         shares = dict.fromkeys(grads, verdict.share) | group_weights.shares
@@ -158,18 +171,24 @@ def accumulate(
 
         def step(means: Arrays, inner_state: Any) -> tuple[Arrays, Any]:
             ignored = zero_updates(inputs, [path for path in dense if path not in means])
-            return update_inner(
+            if voters != axes:  # another device may close a window in which this one had no data
+                means = {path: jnp.where(total > 0, mean, 0) for path, mean in means.items()}
+            steps, new = update_inner(
                 inner, inputs, ignored | means, inner_state, passed, window=WindowInfo(total * unit, span)
             )
+            return steps, cast_like(new, jax.tree.map(_unless_nan, new, inner_state)) if on_nonfinite == "emit" else new
 
         if axes:
             steps, inner_state = _close_across_devices(step, means, state.inner, verdict, inputs, axes)
         else:
             steps, means, inner_state = _close_in_place(step, means, state.inner, verdict, inputs)
         window, progress = advance(decider, verdict, progress, axes)
-        windows = group_weights.record(progress.windows, total, window.size > 0, over_devices)
+        windows, missed = group_weights.record(progress.windows, total, window.size > 0, over_devices)
+        extras |= device_local(missed, axes)
         windows = with_weight_unit(windows, unit) if inputs.context.window else windows
         buffer, progress = {path: means[path] for path in state.buffer}, progress._replace(windows=windows)
+        if on_nonfinite == "emit":
+            buffer = {path: jnp.where(jnp.isfinite(mean), mean, 0) for path, mean in buffer.items()}
         return steps, assemble(buffer, window, progress, inner_state, Tally(*span) if span else None, extras)
 
     return transformation(init, update)
@@ -190,16 +209,30 @@ def _as_rule(rule: Any) -> Rule:
     return FixedWindow(rule)
 
 
-def _warn_of_typos(names: set[str]) -> None:
+def _refuse_typos(names: set[str], inner: optax.GradientTransformationExtraArgs) -> None:
+    """A misspelt `weight` or `flush` would be passed on, and ignored there. One that `inner` names is its own."""
     for name in sorted(names):
-        for meant in difflib.get_close_matches(name, ("weight", "flush"), n=1, cutoff=0.8):
-            warnings.warn(f"accumulate does not read {name}=, and passes it on. Did you mean {meant}=?", stacklevel=5)
+        meant = difflib.get_close_matches(name.lower(), ("weight", "flush"), n=1, cutoff=0.8)
+        if meant and name not in inspect.signature(inner.update).parameters:
+            raise ValueError(
+                f"accumulate does not read {name}=. Did you mean {meant[0]}=? If it is for the optimizer inside, give "
+                "it a name that is less alike."
+            )
 
 
 def _averaged(name: str, extra: Mapping[str, Any], mean: jax.Array, verdict: Verdict) -> jax.Array:
     if extra.get(name) is None or jnp.ndim(extra[name]):
         raise ValueError(f"average names {name!r}, so update needs one number for it. Pass {name}= on every call.")
     return add_to_mean(mean, as_float(extra[name]), verdict.share, verdict.counts & verdict.accepted)
+
+
+def _unless_nan(new: jax.Array, old: jax.Array) -> jax.Array:
+    """A bad gradient that nothing inside has dropped then leaves the moments as they were."""
+    return (
+        placed_like(old, jnp.where(jnp.isnan(on_device(new)), on_device(old), on_device(new)))
+        if is_trainable(new)
+        else new
+    )
 
 
 def _over(axes: tuple[Hashable, ...], amount: jax.Array) -> jax.Array:

@@ -50,7 +50,7 @@ def active_groups_reader(
     known: dict[Any, dict[str, Name]] = {}
 
     def call(inputs: Inputs, state: Any, extra: Mapping[str, Any]) -> ActiveGroups:
-        groups, active = dict(_groups(state)), extra.get("active")
+        groups, active = dict(groups_in(state)), extra.get("active")
         kinds = tuple((path, leaf.shape, leaf.dtype) for path, leaf in inputs.stored.arrays.items())
         key = kinds, jax.tree.structure(state)
         if groups and key not in known:
@@ -66,12 +66,12 @@ def active_groups_reader(
     return call
 
 
-def _groups(state: Any, prefix: Name = ()) -> Iterator[tuple[Name, Any]]:
-    """Two partitions in a row may disagree about a leaf, so theirs are left out."""
+def groups_in(state: Any, prefix: Name = ()) -> Iterator[tuple[Name, Any]]:
+    """Each group's name and state. Two partitions in a row may disagree about a leaf, so theirs are left out."""
     partitions = outermost(state, lambda node: is_ours(node) and description_of(node).groups)
     for name, group in partitions[0].groups.items() if len(partitions) == 1 else ():
         yield (*prefix, name), group
-        yield from _groups(group, (*prefix, name))
+        yield from groups_in(group, (*prefix, name))
 
 
 def _membership(
