@@ -83,6 +83,8 @@ def _with_types(stored: Any, like: Any, examples: list[Any] | None) -> Any:
         like = next((own for own in (*examples, *_known_types()) if _has_fields(own, children)), like)
     beside = dict(children_of(like))
     if _has_fields(like, children):
+        if examples:  # each stands for one state, so that a link which is gone is not taken for its neighbour
+            examples[:] = [own for own in examples if own is not like]
         facts = description_named(stored_name(like))
         plain = {*facts.mirrors, *facts.resuming.whole}
         fields = (_with_types(children[f], beside.get(f), None if f in plain else examples) for f in like._fields)
