@@ -11,7 +11,7 @@ from optaxext.checkpoint._keys import Key
 from optaxext.checkpoint._values import Entry
 
 # A container with a child of such a name holds a run, and not a model's layers.
-_PARTS_OF_A_RUN = {"params", "opt_state", "optimizer", "step"}
+_PARTS_OF_A_RUN = {"params", "opt_state", "optimizer", "step", "epoch"}
 
 Children = dict[tuple[str, ...], set[str]]
 
@@ -20,7 +20,9 @@ def dropped_from_model(skipped: dict[Key, Entry], saved: Collection[Key], wanted
     """The skipped arrays that lie beside or among restored ones in a model, which would then compute something else."""
     before, after = _children(saved), _children(wanted)
     runs = {parent for parent, names in before.items() if names & _PARTS_OF_A_RUN}
-    runs |= {_segments(key)[:-1] for key in saved if key.state}
+    states = {_segments(key) for key in saved if key.state}
+    states |= {(*run, "opt_state") for run in runs if "opt_state" in before[run]}  # as plain arrays, under nnx.state
+    runs |= {path[:depth] for path in states for depth in range(len(path))}
     dropped = []
     for key, entry in skipped.items():
         if key.state or not _may_be_weights(entry):
@@ -45,7 +47,8 @@ def unused_state(skipped: dict[Key, Entry], wanted: Collection[Key]) -> list[str
 
 def _may_be_weights(entry: Entry) -> bool:
     """Python values, random keys, counters and a run's own scalars are not."""
-    if entry.kind != "array":
+    is_raw_key = (entry.dtype, entry.shape) == ("uint32", (2,))
+    if entry.kind != "array" or is_raw_key:
         return False
     return bool(entry.shape) or ("/" in entry.key.path and jnp.issubdtype(jnp.dtype(entry.dtype), jnp.inexact))
 

@@ -42,6 +42,13 @@ def test_the_objects_come_back_whole_and_fit_a_changed_chain(tmp_path):
     assert_identical(checkpointer.restore({"model": fresh["model"]})["model"], model)
 
 
+@pytest.mark.parametrize("stored", [lambda optimizer: optimizer, nnx.state], ids=["object", "state"])
+def test_the_model_alone_is_restored_in_silence(tmp_path, stored):
+    model, optimizer = objects(steps=1)
+    checkpointer = saved(tmp_path, {"net": model, "opt": stored(optimizer), "rng": jax.random.PRNGKey(0)})
+    assert_identical(checkpointer.restore({"net": objects()[0]})["net"], model)
+
+
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_a_run_saved_without_its_step_gets_it_back(tmp_path, name):
     # Where the state counts the updates, the step's number may be anything, such as the epoch.
