@@ -3,6 +3,7 @@
 2a3bd98 and d8cdbe4 both called themselves 0.1.0, and 321ffe8 is 0.2.0. Each wrote its own fixtures.
 """
 
+import contextlib
 import functools
 import json
 import pathlib
@@ -78,7 +79,8 @@ def as_released(matrices):
     ],
 )
 def test_a_run_of_version_0_1_goes_on_as_it_would_have(release, recorder):
-    with as_released(ox.matrices()):
+    # The first program needs no change. The second must now say which leaves are matrices.
+    with contextlib.nullcontext() if release == FIRST else as_released(ox.matrices()):
         like = recorder.fresh_run()
         run = opened(release, "checkpointer", like)
         for kind in FORMATS[1:]:

@@ -72,8 +72,9 @@ def _typical_moments(values: Mapping[Key, Any], late: list[Key]) -> dict[Key, np
         old = [own for own in old if values[own].size]
         peers = [own for own in old if values[own].shape == values[key].shape] or old
         sample = peers[:: len(peers) // _SAMPLED_LEAVES + 1]
-        for own in [own for own in sample if own not in levels]:
-            levels[own] = float(np.abs(to_numpy(values[own])).mean(dtype=np.float64))
+        for own in sample:
+            if own not in levels:
+                levels[own] = float(np.abs(to_numpy(values[own])).mean(dtype=np.float64))
         if sample:
             starts[key] = np.full(values[key].shape, np.median([levels[own] for own in sample]), values[key].dtype)
     return starts
