@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
 from flax import nnx
 
@@ -15,7 +16,10 @@ from optaxext._roles.flat import Flat
 from optaxext._step import train_step as functional
 from optaxext._step.arguments import Adapter, Static, StepCall
 from optaxext._step.nnx_objects import is_object
+from optaxext._step.options import Options
+from optaxext._step.step import TrainStep
 from optaxext._step.tracing import checked_loss
+from optaxext._tree.dtypes import is_trainable
 from optaxext._tree.paths import quote_paths
 
 __all__ = ["train_step"]
@@ -29,7 +33,8 @@ def train_step(loss_fn: Callable[..., Any], **options: Any) -> Callable[..., Any
     It does what `nnx.value_and_grad` and `optimizer.update` do under `nnx.jit`, for the variables in `optimizer.wrt`.
     Those and the optimizer's state are donated. What the loss does to other variables is kept, as with BatchNorm's
     statistics and dropout's counters, in the model and in any NNX object among the arguments. Frozen weights are not
-    copied. `describe_step(step, model, optimizer, *args)` reports on it.
+    copied, and a bad batch leaves the statistics as they were.
+    `describe_step(step, model, optimizer, *args)` reports on it.
 
     ```python
     import jax.numpy as jnp, optaxext as ox
@@ -64,12 +69,18 @@ class _Changes(NamedTuple):
     additions: list[tuple[Static, Any]]
 
 
+class _State(NamedTuple):
+    """The optimizer's step count, and the state of its transformation."""
+
+    count: Any
+    inner: Any
+
+
 class _ModuleStep(Adapter):
     """Arrays travel in flat containers, which JAX takes apart much faster than it does NNX's."""
 
     def __init__(self, loss_fn: Callable[..., Any], options: Mapping[str, Any]) -> None:
         self._checked = functional.train_step(loss_fn, optax.identity(), **options).options  # type: ignore[attr-defined]
-        self._options = options
         self._steps: list[tuple[Any, Any]] = []  # a module's settings may be unhashable
 
     def __call__(self, model: Any, optimizer: Any, /, *args: Any, **extra: Any) -> Any:
@@ -125,11 +136,17 @@ class _ModuleStep(Adapter):
         if not own.trained:
             raise ValueError(f"The model has no variable that matches wrt={optimizer.wrt}. Pass the optimizer's model.")
         layout = _Layout(own.graph, own.paths, [_emptied(node) for node in own.variables], own.trained)
-        options = {**self._options, "has_aux": True, "loss_argnames": (*self._checked.loss_argnames, _OTHERS)}
-        if (shardings := self._checked.out_shardings) is not None:
-            options["out_shardings"] = _flat_shardings(shardings, own.trained)
-        loss_fn = _stateless(self._checked.loss_fn, self._checked.has_aux, layout)
-        return functional.train_step(loss_fn, _on_flat(optimizer.tx, layout, own.state_structure), **options)
+        shardings, structure = self._checked.out_shardings, own.state_structure
+        options = dataclasses.replace(
+            self._checked,
+            loss_fn=_stateless(self._checked, layout),
+            tx=_on_flat(optimizer.tx, layout, structure),
+            has_aux=True,
+            loss_argnames=(*self._checked.loss_argnames, _OTHERS),
+            out_shardings=None if shardings is None else _flat_shardings(shardings, own.trained),
+            nested_state=lambda state: _State(state[0], jax.tree.unflatten(structure, state[1])),
+        )
+        return TrainStep(options)
 
 
 @jax.tree_util.register_static
@@ -184,7 +201,8 @@ class _Layout(NamedTuple):
         )
 
 
-def _stateless(loss_fn: Callable[..., Any], has_aux: bool, layout: _Layout) -> Callable[..., Any]:
+def _stateless(options: Options, layout: _Layout) -> Callable[..., Any]:
+    loss_fn = options.loss_fn
     places = {path: at for at, path in enumerate(layout.paths)}
 
     @functools.wraps(loss_fn)
@@ -218,12 +236,24 @@ def _stateless(loss_fn: Callable[..., Any], has_aux: bool, layout: _Layout) -> C
                 "changed copy of its value, or call nnx.clone(model) in loss_fn and let the assignment go."
             )
         output, changes = jax.tree.unflatten(structure, graph.run(*jax.tree.leaves(before)))
-        return checked_loss(output, has_aux), (
-            output,
-            changes._replace(values={at: changes.values[at] for at in changed}),
-        )
+        loss, values = checked_loss(output, options.has_aux), {at: changes.values[at] for at in changed}
+        if options.on_nonfinite == "skip":
+            values = {at: _unspoiled(layout.boxes[at], before[at], new, loss) for at, new in values.items()}
+        return loss, (output, changes._replace(values=values))
 
     return stateless
+
+
+def _unspoiled(box: Any, old: Any, new: Any, loss: jax.Array) -> Any:
+    """A variable's value after the step. One bad batch would leave a running mean NaN for ever.
+
+    Metrics must show a NaN, and integers are counters, which go on.
+    """
+    is_alike = is_trainable(old) and is_trainable(new) and (old.shape, old.dtype) == (new.shape, new.dtype)
+    if not is_alike or isinstance(box, nnx.metrics.MetricState):
+        return new
+    is_bad = ~jnp.isfinite(new) if isinstance(box, nnx.BatchStat) else jnp.isnan(new)
+    return jnp.where(is_bad | ~jnp.isfinite(loss), old, new)
 
 
 def _changed(graph: Graph, arguments: Any, results: Any) -> list[int]:
@@ -250,10 +280,10 @@ def _on_flat(tx: Any, layout: _Layout, structure: Any) -> optax.GradientTransfor
             name: functools.reduce(lambda node, key: node[key], layout.paths[at][1:], updates)
             for name, at in layout.trained.items()
         }
-        return by_path, (count + 1, jax.tree.unflatten(jax.tree.structure(slots), jax.tree.leaves(new)))
+        return by_path, _State(count + 1, jax.tree.unflatten(jax.tree.structure(slots), jax.tree.leaves(new)))
 
     return optax.GradientTransformationExtraArgs(
-        lambda params: (0, inner.init(layout.state(params, is_boxed=True))), update
+        lambda params: _State(0, inner.init(layout.state(params, is_boxed=True))), update
     )
 
 

@@ -1,1 +1,1 @@
-"""Likely mistakes in an optimizer, found by tracing it. `describe`, `train_step` and `config.build` report them."""
+"""Mistakes in an optimizer, found by tracing it. `describe` lists them; `train_step` and `config.build` refuse them."""

@@ -1,56 +1,65 @@
-"""Where an optimizer takes a leaf for what it is not: by the model if that is known, and else by shapes and names."""
+"""Where an optimizer takes a leaf for what it is not: by the model if that is known, and else by shapes."""
 
 import collections
 import itertools
 import json
-import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from optaxext._optimizers.hidden_layers import HiddenLayers, roles_by_name
 from optaxext._protocol.notes import Notes
-from optaxext._tree.axes import Axes, InferredAxes, as_code, layout_of, role_of
+from optaxext._tree.axes import DEFAULT_AXES, Axes, InferredAxes, as_code, layout_of, role_of
 from optaxext._tree.layout import Layout
 from optaxext._tree.paths import quote_paths
 
-_LARGE_LAYER = 2**14
 _FACTORED_SIDE = 128
 _INFER = "axes=ox.infer_axes(loss_fn, params, batch)"
-_NOUNS = {"embedding": "an embedding", "head": "the output layer", "vector": "a vector, or a stack of vectors"}
+_NO_HIDDEN_MATRIX = ("embedding", "head", "vector")
 
 
 def guesses_at_model(notes: Notes) -> bool:
-    """Whether any leaf is stepped by its name or its sizes."""
+    """Whether any leaf is stepped by its sizes."""
     return bool(notes.get("orthogonalised")) or any(not _is_inferred(notes, path) for path in notes.get("layout", ()))
 
 
-def misreadings(notes: Notes, shapes: Mapping[str, Any], model: InferredAxes | None) -> Iterator[str]:
-    """`model` has the leaves that the loss leaves no doubt about."""
-    model = InferredAxes({}) if model is None else model
-    wrong = _wrong_roles(notes, model)
-    for mistake, paths in wrong.items():
-        yield (
-            f"{quote_paths(paths)}: {mistake}. The optimizer goes by names and sizes. Pass it {_INFER}, or select the "
-            "hidden matrices with matrices=."
-        )
-    told = {path for paths in wrong.values() for path in paths}
-    layouts = {
-        path: own for path, own in notes.get("layout", {}).items() if path not in told and not _is_inferred(notes, path)
-    }
-    known = {path for path in layouts if path in model and (model[path].rows is not None or model[path].stack != ())}
-    yield from _wrong_layouts({path: own for path, own in layouts.items() if path in known}, notes, shapes, model)
-    guessed = {path: own for path, own in layouts.items() if path not in known and "conv" not in path.lower()}
-    yield from _unlikely_layouts(guessed, shapes)
+def contradicted_defaults(notes: Notes, shapes: Mapping[str, Any], model: InferredAxes) -> Iterator[str]:
+    """The leaves that were given no axes, and that the model uses otherwise than the default has it.
 
-    small = (path for path in notes.get("needs_factors", ()) if path in layouts and model.roles.get(path) != "vector")
-    if unfactored := [path for path in small if _is_too_small(layouts[path], shapes[path].shape)]:
+    `model` has the leaves that the loss leaves no doubt about. Axes that the user gave are obeyed.
+    """
+    rules = notes.get("axes", {})
+    has_given_any = any(rule is not DEFAULT_AXES for rule in rules.values())
+    wrong = collections.defaultdict(list)
+    for path, layout in notes.get("layout", {}).items():
+        if rules.get(path) is not DEFAULT_AXES or not _is_known(model, path):
+            continue
+        shape, is_matrix = shapes[path].shape, bool(notes.get("matrix", {}).get(path))
+        true = layout_of(model, path, shapes[path], as_matrix=is_matrix)
+        # Rules for the stacked kernels alone are a choice to step the biases beside them together.
+        is_bias = len(_long_axes(shape, true.within_layer)) < 2 and not is_matrix and not layout.factored
+        if _long_axes(shape, true.stack) and not (is_bias and has_given_any):
+            wrong["it is a stack of layers or experts, but they would be stepped as one array"].append(path)
+        elif is_matrix and true.factored and _sides(shape, layout) != _sides(shape, true):
+            wrong["the optimizer would take other axes for its inputs and outputs than the model does"].append(path)
+    for mistake, paths in wrong.items():
+        yield f"{quote_paths(paths)}: {mistake}. {_remedy(paths[0], model)}"
+
+
+def unlikely_readings(notes: Notes, shapes: Mapping[str, Any], model: InferredAxes) -> Iterator[str]:
+    """What only takes memory, what shapes alone suggest, and another library's choices."""
+    layouts = {path: own for path, own in notes.get("layout", {}).items() if not _is_inferred(notes, path)}
+    unfactored, guessed = [], {}
+    for path, layout in layouts.items():
+        if not _is_known(model, path):
+            guessed[path] = layout
+        elif layout_of(model, path, shapes[path]).factored and _missed_factoring(layout, shapes[path].shape, False):
+            unfactored.append(path)
+    if unfactored:
         yield (
-            f"{quote_paths(unfactored)}: came does not factor a matrix with a side under min_size, so it has no "
-            f"confidence to go by, and starts about 100 times slower than the paper's. Pass {_INFER} or "
-            "Axes(rows=-2, cols=-1). Axes(factored=False) keeps it as it is."
+            f"{quote_paths(unfactored)}: a large kernel is not factored, so its second moment is as large as it is. "
+            + _remedy(unfactored[0], model)
         )
-    roles = roles_by_name(shapes) | model.roles if notes.get("orthogonalised") else {}
-    if ends := [path for path in notes.get("orthogonalised", ()) if roles[path] in _NOUNS]:
+    yield from _unlikely_layouts({path: own for path, own in guessed.items() if "conv" not in path.lower()}, shapes)
+    if ends := [path for path in notes.get("orthogonalised", ()) if model.roles.get(path) in _NO_HIDDEN_MATRIX]:
         yield muon_on_ends(ends)
 
 
@@ -66,38 +75,21 @@ def _is_inferred(notes: Notes, path: str) -> bool:
     return role_of(notes.get("axes", {}).get(path, Axes()), path, None) is not None
 
 
-def _wrong_roles(notes: Notes, model: InferredAxes) -> dict[str, list[str]]:
-    """A selector that the user gave is a choice, and no mistake."""
-    wrong = collections.defaultdict(list)
-    for path, is_matrix in notes.get("matrix", {}).items():
-        if isinstance(notes["matrices"][path], HiddenLayers) and not _is_inferred(notes, path):
-            role = model.roles.get(path)
-            if is_matrix and role in _NOUNS:
-                wrong[f"the model uses it as {_NOUNS[role]}, but it gets the rule for hidden matrices"].append(path)
-            elif not is_matrix and role == "matrix":
-                wrong["the model uses it as a hidden matrix, but it does not get the rule for those"].append(path)
-    return wrong
+def _is_known(model: InferredAxes, path: str) -> bool:
+    return path in model and (model[path].rows is not None or model[path].stack != ())
 
 
-def _wrong_layouts(
-    layouts: Mapping[str, Layout], notes: Notes, shapes: Mapping[str, Any], model: InferredAxes
-) -> Iterator[str]:
-    wrong = collections.defaultdict(list)
-    for path, layout in layouts.items():
-        shape, given = shapes[path].shape, notes.get("axes", {}).get(path)
-        is_matrix = bool(notes.get("matrix", {}).get(path))
-        true = layout_of(model, path, shapes[path], as_matrix=is_matrix)
-        sides = [[axis for axis in axes if shape[axis] > 1] for own in (layout, true) for axes in (own.rows, own.cols)]
-        is_stack_missed = any(shape[axis] > 1 and axis not in layout.stack for axis in true.stack)
-        if is_stack_missed and (layout.factored or math.prod(shape) >= _LARGE_LAYER):
-            wrong["it is a stack of layers or experts, but they are stepped as one array"].append(path)
-        elif is_matrix and given and given.rows is None and true.factored and sides[:2] != sides[2:]:
-            wrong["the optimizer takes other axes for its inputs and outputs than the model does"].append(path)
-        elif true.factored and _missed_factoring(layout, shape, may_be_stack=False):
-            wrong["a large kernel is not factored, so its second moment is as large as it is"].append(path)
-    for mistake, paths in wrong.items():
-        rule = f"{{{json.dumps(paths[0], ensure_ascii=False)}: {as_code(model[paths[0]])}}}"
-        yield f"{quote_paths(paths)}: {mistake}. Pass {_INFER}, or by hand axes={rule} and so on."
+def _long_axes(shape: tuple[int, ...], axes: Iterable[int]) -> list[int]:
+    return [axis for axis in axes if shape[axis] > 1]
+
+
+def _sides(shape: tuple[int, ...], layout: Layout) -> tuple[list[int], list[int]]:
+    return _long_axes(shape, layout.rows), _long_axes(shape, layout.cols)
+
+
+def _remedy(path: str, model: InferredAxes) -> str:
+    rule = f"{{{json.dumps(path, ensure_ascii=False)}: {as_code(model[path])}}}"
+    return f"Pass the optimizer {_INFER}, or by hand axes={rule} and so on."
 
 
 def _unlikely_layouts(layouts: Mapping[str, Layout], shapes: Mapping[str, Any]) -> Iterator[str]:
@@ -115,10 +107,6 @@ def _unlikely_layouts(layouts: Mapping[str, Layout], shapes: Mapping[str, Any]) 
             f"second moment is as large as it is. Pass {_INFER}. Or,{condition} name the roles: "
             f'axes={{"{path}": {as_code(rule)}}}.'
         )
-
-
-def _is_too_small(layout: Layout, shape: tuple[int, ...]) -> bool:
-    return not layout.factored and not layout.is_chosen and sum(shape[axis] > 1 for axis in layout.within_layer) > 1
 
 
 def _looks_stacked(layout: Layout, shape: tuple[int, ...]) -> bool:

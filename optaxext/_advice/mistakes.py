@@ -1,6 +1,7 @@
-"""Set-ups that run, but learn little or waste memory. Each gets one sentence, with its remedy."""
+"""Set-ups that would train wrongly, which are refused, and those that are only wasteful. Each comes with its remedy."""
 
 import contextlib
+import dataclasses
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -9,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optaxext._advice.flow import Tag, Tags, update_tags
-from optaxext._advice.misreading import guesses_at_model, misreadings
+from optaxext._advice.flow import Tag, Tags, is_rounded, update_tags
+from optaxext._advice.misreading import contradicted_defaults, guesses_at_model, unlikely_readings
 from optaxext._protocol.descriptions import all_states, description_of, unpack
 from optaxext._protocol.notes import Notes, by_topic, notes_in
 from optaxext._tree.axes import InferredAxes
@@ -23,7 +24,7 @@ from optaxext._wrappers.partition.transformation import ALL_FROZEN
 _ORDERS = {
     Tag.CHANGED_AFTER_ROUNDING: "A link changes the updates after they have been rounded, which undoes the rounding. "
     "Put kahan_summation or stochastic_rounding last: optax.chain(optimizer, ox.kahan_summation()).",
-    Tag.RAMP_CANCELLED: "scale_by_warmup comes before a link that normalises the updates, which cancels the warmup. "
+    Tag.RAMP_CANCELLED: "A warmup or schedule comes before a link that normalises the updates, which cancels it. "
     "Put it after the optimizer: optax.chain(optimizer, ox.scale_by_warmup(steps)).",
     Tag.DECAY_AFTER_WINDOW: "Weight decay follows accumulate, so it acts on every micro-batch and not once a window. "
     "Put it inside: ox.accumulate(optax.chain(...), window).",
@@ -38,66 +39,111 @@ _STUCK_SCALE = 1e-2
 
 
 class SetupWarning(UserWarning):
-    """A likely mistake in an optimizer. `describe(tx, params).warnings` lists the same sentences.
+    """A set-up that trains, but is slower or larger than it needs to be. `describe(tx, params).warnings` lists them.
 
     ```python
     import warnings, optaxext as ox
 
     with warnings.catch_warnings():
-        warnings.simplefilter("error", ox.SetupWarning)  # any likely mistake now raises
+        warnings.simplefilter("error", ox.SetupWarning)  # each of them now raises
         tx = ox.config.build({"optimizer": "adamw", "learning_rate": 1e-3})
     ```
     """
 
 
 class Review(NamedTuple):
+    """What `review` found, in sentences.
+
+    Attributes:
+        mistakes: What would train wrongly.
+        warnings: What is wasteful, or cannot be judged without the model.
+        unrounded: About half-precision weights that nothing rounds, which `train_step` sees to by itself.
+        notes: Those of `init`, with "decays" for Optax's links too.
+    """
+
+    mistakes: tuple[str, ...]
     warnings: tuple[str, ...]
-    notes: Notes  # with "decays" for Optax's links too
+    unrounded: tuple[str, ...]
+    notes: Notes
 
 
 def review(
-    tx: optax.GradientTransformation, params: Any, read_model: Callable[[], InferredAxes | None] = lambda: None
+    tx: optax.GradientTransformation,
+    params: Any,
+    read_model: Callable[[], InferredAxes | None] = lambda: None,
+    extra: Mapping[str, Any] | None = None,
 ) -> Review:
     """What traces of `init` and `update` show about `tx` on these parameters, which may be abstract.
 
-    `read_model` is called only if `tx` guesses what some leaf is.
+    `read_model` is called only if `tx` guesses what some leaf is. `extra` are the extra arguments of `update`.
     """
     leaves = Leaves.of(params)
     shapes = {path: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for path, leaf in leaves.arrays.items()}
     with warnings.catch_warnings(action="ignore"), jax.numpy_dtype_promotion("standard"):
         traced = jax.jit(lambda arrays: tx.init(leaves.only(arrays))).trace(shapes)
-        tags, found = _traced_update(tx, leaves, traced.out_info)
+        tags, found = _traced_update(tx, dataclasses.replace(leaves, arrays=shapes), traced.out_info, extra)
     states, notes = list(all_states(unpack(traced.out_info))), by_topic(notes_in(traced.jaxpr))
-    found += _orders(tags) + list(_zero_matrices(notes, leaves.arrays))
+    found += _zero_matrices(notes, leaves.arrays)
     ours = dict(notes.get("layout", {}))  # Optax's optimizers take no axes
     for state in states:
         for topic, values in description_of(state).reports.notes(state, shapes).items():
             notes[topic] = {**values, **notes.get(topic, {})}
     advised = notes | {"layout": ours}
-    found += misreadings(advised, shapes, read_model() if guesses_at_model(advised) else None)
-    found += _wastes(notes, shapes, tags, states)
+    model = (read_model() if guesses_at_model(advised) else None) or InferredAxes({})
+    found += [*unlikely_readings(advised, shapes, model), *_wastes(notes, shapes, states)]
+    mistakes = (*_orders(tags, shapes), *contradicted_defaults(advised, shapes, model))
     decays = {path: True for path, own in tags.items() if own & {Tag.WEIGHT, Tag.DECAYED}}
-    return Review(tuple(found), notes | {"decays": notes.get("decays", {}) | decays})
+    notes["decays"] = notes.get("decays", {}) | decays
+    return Review(mistakes, tuple(found), tuple(_unrounded(tags, shapes)), notes)
+
+
+def refuse_harmful_order(tx: optax.GradientTransformation, prefix: str = "") -> None:
+    """Raises a `ValueError` for a mistake in the order of links, which shows on any parameters."""
+    if mistakes := order_warnings(tx):
+        raise ValueError(prefix + " ".join(mistakes))
 
 
 def order_warnings(tx: optax.GradientTransformation) -> list[str]:
-    """The mistakes in the order of links, which show on any parameters."""
-    probe = {"probe": jax.ShapeDtypeStruct((2, 2), jnp.float32), ANY_PATH: None}
+    probe = Leaves.of({"probe": jax.ShapeDtypeStruct((2, 2), jnp.float32), ANY_PATH: None})
     with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):  # it needs the real ones after all
-        return _orders(_traced_update(tx, Leaves.of(probe), jax.eval_shape(tx.init, probe))[0])
+        state = jax.eval_shape(tx.init, probe.only(probe.arrays))
+        return _orders(_traced_update(tx, probe, state, None)[0], {})
     return []
 
 
-def _traced_update(tx: Any, leaves: Leaves, state: Any) -> tuple[dict[str, Tags], list[str]]:
+def _traced_update(
+    tx: Any, leaves: Leaves, state: Any, extra: Mapping[str, Any] | None
+) -> tuple[dict[str, Tags], list[str]]:
     try:
-        return update_tags(tx, leaves, state), []
+        if extra is None:  # a link that follows the loss, as a plateau schedule does, needs it
+            tx, extra = optax.with_extra_args_support(tx), {"value": jax.ShapeDtypeStruct((), jnp.float32)}
+        return update_tags(tx, leaves, state, extra), []
     except Exception as error:  # `update` may need arguments, a mesh axis or a kind of tree that only its user has
         is_mismatch = "branches must have equal output types" in str(error)
         return {}, [_HALF_BRANCHES] * (is_mismatch and any(map(is_half, leaves.arrays.values())))
 
 
-def _orders(tags: Mapping[str, Tags]) -> list[str]:
-    return [sentence for tag, sentence in _ORDERS.items() if any(tag in own for own in tags.values())]
+def _orders(tags: Mapping[str, Tags], shapes: Mapping[str, Any]) -> list[str]:
+    """A rounding link passes the updates of wider weights through, so for those its place does not matter."""
+    found: set[Tag] = set()
+    for path, own in tags.items():
+        is_wide = path in shapes and not is_half(shapes[path])
+        found |= own - {Tag.CHANGED_AFTER_ROUNDING} if is_wide else own
+    return [sentence for tag, sentence in _ORDERS.items() if tag in found]
+
+
+def _unrounded(tags: Mapping[str, Tags], shapes: Mapping[str, Any]) -> Iterator[str]:
+    narrow = []
+    for path, own in tags.items():
+        if Tag.GRADIENT in own and shapes[path].size and is_half(shapes[path]) and not is_rounded(own):
+            narrow.append(path)
+    if narrow:
+        dtype = shapes[narrow[0]].dtype
+        yield (
+            f"{quote_paths(narrow)}: outside train_step, a {dtype} weight loses every update under about "
+            f"{jnp.finfo(dtype).eps / 4:.1g} of its size. End the chain with ox.stochastic_rounding() or "
+            'ox.kahan_summation("int8").'
+        )
 
 
 def _zero_matrices(notes: Notes, params: Mapping[str, Any]) -> Iterator[str]:
@@ -119,17 +165,10 @@ def _zero_matrices(notes: Notes, params: Mapping[str, Any]) -> Iterator[str]:
         )
 
 
-def _wastes(notes: Notes, shapes: Mapping[str, Any], tags: Mapping[str, Tags], states: list[Any]) -> Iterator[str]:
+def _wastes(notes: Notes, shapes: Mapping[str, Any], states: list[Any]) -> Iterator[str]:
     frozen = notes.get("frozen", {})
     if shapes and shapes.keys() <= frozen.keys():
         yield ALL_FROZEN
-    trained = [path for path, own in tags.items() if Tag.GRADIENT in own and shapes[path].size]
-    if narrow := [path for path in trained if is_half(shapes[path]) and Tag.ROUNDED not in tags[path]]:
-        dtype = shapes[narrow[0]].dtype
-        yield (
-            f"{quote_paths(narrow)}: a {dtype} weight loses every update under about {jnp.finfo(dtype).eps / 4:.1g} of "
-            'its size. End the chain with ox.stochastic_rounding() or ox.kahan_summation("int8").'
-        )
     buffered = {path for state in states for field in description_of(state).buffers for path in getattr(state, field)}
     if idle := [path for path in frozen if path in buffered]:
         yield (

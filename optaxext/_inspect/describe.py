@@ -44,7 +44,8 @@ def describe(tx: optax.GradientTransformation, params: Any) -> Report:
     owned: dict[str | None, list[jax.ShapeDtypeStruct]] = {path: [] for path in traced.arrays}
     for path, array in zip(owners(state, params), jax.tree.leaves(state), strict=True):
         owned.setdefault(path, []).append(array)
-    found, notes = review(tx, params)
+    found = review(tx, params)
+    notes = found.notes
     # Only this trace had the parameters' shardings, which decide on the buckets.
     notes["bucket"] = by_topic(traced.notes).get("bucket", {})
     is_partitioned = any(mesh.size > 1 for mesh in traced.meshes)
@@ -58,7 +59,7 @@ def describe(tx: optax.GradientTransformation, params: Any) -> Report:
         state_bytes=sum(map(_bytes, stored)),
         state_bytes_per_device=sum(map(_bytes_per_device, stored)),
         adamw_state_bytes=2 * sum(leaf.param_bytes for leaf in leaves.values()) + _ADAM_COUNTER_BYTES,
-        warnings=found,
+        warnings=found.mistakes + found.warnings + found.unrounded,
         host_bytes=sum(_bytes(leaf) for leaf, on_host in zip(stored, traced.on_host, strict=True) if on_host),
         buffer_bytes=sum(map(_bytes, jax.tree.leaves(buffers))),
     )

@@ -1,49 +1,72 @@
-"""What a step warns of when it first meets its arguments."""
+"""What a step refuses, and what it warns of, when it first meets its arguments."""
 
 import contextlib
 import dataclasses
-import inspect
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from optaxext._advice.mistakes import review
 from optaxext._roles.infer import read_model
 from optaxext._step.arguments import trainable
 from optaxext._step.pipeline import Outcome
 from optaxext._step.tracing import Call
+from optaxext._step.update import optimized_key
 from optaxext._tree.axes import InferredAxes, with_role
 from optaxext._tree.paths import quote_paths
 
 
-def setup_warnings(call: Call) -> Iterator[str]:
-    """Those that need no trace of the whole step."""
-    with contextlib.suppress(Exception):  # the step itself says what is wrong with its arguments
-        yield from review(call.options.tx, trainable(call.params), lambda: _read_model(call)).warnings
-    nnx = sys.modules.get("flax.nnx")
-    if nnx and isinstance(call.params, nnx.Module) and jax.tree.leaves(nnx.state(call.params, nnx.Not(nnx.Param))):
-        yield (
-            "params is an NNX module with variables that are no nnx.Param, such as BatchNorm's statistics or dropout's "
-            "counters. This step loses what the loss does to them. Use ox.nnx.train_step, which keeps that."
+def checked_setup(call: Call) -> tuple[str, ...]:
+    """Raises for a set-up that would train wrongly. Returns the warnings that need no trace of the whole step."""
+    _refuse_nnx_state(call)
+    options, state = call.options, call.options.nested_state(call.state)
+    _refuse_float16_moments(state)
+    key = optimized_key(options.tx, call.params, state)
+    extra = {"value": jax.ShapeDtypeStruct((), jnp.float32)} if options.pass_value else {}
+    try:
+        params = trainable(call.params if key is None else call.params[key])
+        found = review(options.tx, params, lambda: _read_model(call, key), extra | call.optimizer_keywords)
+    except Exception:  # the step itself says what is wrong with its arguments
+        return ()
+    if found.mistakes:
+        raise ValueError("\n".join(found.mistakes))
+    return found.warnings
+
+
+def _refuse_nnx_state(call: Call) -> None:
+    """The step would train BatchNorm's statistics, and lose what the loss does to them and to dropout's counters."""
+    if (nnx := sys.modules.get("flax.nnx")) is None:
+        return
+    stateful = []
+    for node in jax.tree.leaves(call.params, lambda node: isinstance(node, nnx.Module | nnx.Variable)):
+        if isinstance(node, nnx.Module):
+            stateful += jax.tree.leaves(nnx.state(node, nnx.Not(nnx.Param)), lambda own: isinstance(own, nnx.Variable))
+        elif isinstance(node, nnx.BatchStat | nnx.RngState) and not call.options.has_aux:  # which may return new ones
+            stateful.append(node)
+    if kinds := sorted({type(node).__name__ for node in stateful if isinstance(node, nnx.Variable)}):
+        raise ValueError(
+            f"params has NNX variables that are no nnx.Param ({', '.join(kinds)}). This step would train them as "
+            "weights and lose what the loss does to them, so that dropout would repeat one mask. Write "
+            "optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param), step = ox.nnx.train_step(loss_fn) and "
+            "loss = step(model, optimizer, batch)."
         )
 
 
-def keyword_warnings(call: Call, names: Sequence[str]) -> Iterator[str]:
-    with contextlib.suppress(TypeError, ValueError):  # not every callable has a signature
-        signature = inspect.signature(call.options.loss_fn)
-        filled = {*signature.bind_partial(call.params, *call.args).arguments, *call.options.loss_argnames}
-        for name in (name for name in names if name in signature.parameters and name not in filled):
-            yield (
-                f"The keyword {name} goes to the optimizer's update, so loss_fn does not get it, although it has a "
-                f'parameter of that name. Pass train_step loss_argnames=("{name}",).'
+def _refuse_float16_moments(state: Any) -> None:
+    """The square of a gradient under 2e-4 is zero in float16, and so is Adam's `eps`."""
+    for node in jax.tree.leaves(state, lambda node: "nu" in getattr(node, "_fields", ())):
+        if any(jax.typeof(leaf).dtype == jnp.float16 for leaf in jax.tree.leaves(getattr(node, "nu", ()))):
+            raise ValueError(
+                f"{type(node).__name__} keeps its second moments in float16, where they underflow and the updates "
+                'become infinite. Write tx = ox.partition({"default": ox.Group(tx)}), which keeps them in float32.'
             )
 
 
-def _read_model(call: Call) -> InferredAxes | None:
-    """The leaves that the loss leaves no doubt about."""
-    keywords = {name: value for name, value in call.keywords.items() if name in call.options.loss_argnames}
+def _read_model(call: Call, key: str | None) -> InferredAxes | None:
+    """The leaves that the loss leaves no doubt about, by their paths under `key`."""
 
     def loss(params: Any, traced: Any, keywords: Any) -> Any:
         args = [traced.get(at, arg) for at, arg in enumerate(call.args, 1)]
@@ -51,8 +74,10 @@ def _read_model(call: Call) -> InferredAxes | None:
 
     traced = {at: arg for at, arg in enumerate(call.args, 1) if at not in call.options.static_argnums}
     with contextlib.suppress(Exception):  # the step itself says what is wrong with the loss
-        readings, _ = read_model(loss, call.params, (traced, keywords), {})
-        return InferredAxes({path: with_role(own.axes, own.role) for path, own in readings.items() if not own.doubt})
+        readings, _ = read_model(loss, call.params, (traced, call.loss_keywords), {})
+        prefix = "" if key is None else f"{key}/"
+        sure = {path.removeprefix(prefix): own for path, own in readings.items() if not own.doubt}
+        return InferredAxes({path: with_role(own.axes, own.role) for path, own in sure.items()})
     return None
 
 

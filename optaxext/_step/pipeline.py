@@ -18,6 +18,7 @@ from optaxext._rewrite.second_pass import repeat_backward, schedule_passes
 from optaxext._rewrite.sinking import sink_updates
 from optaxext._rewrite.xla.ordering import find_updates, order_updates
 from optaxext._step import reasons
+from optaxext._step.guards import after_written_weights
 from optaxext._step.options import Measures
 from optaxext._step.passes import observed, prepare_model
 from optaxext._step.tracing import Call, Halves, trace_halves
@@ -44,7 +45,7 @@ class Outcome:
 
 
 def run_step(call: Call, measures: Measures) -> Any:
-    """The step's results, under a trace."""
+    """The step's three results, and the flags that say what was not finite. It runs under a trace."""
     if call.options.in_backward is False and measures == Measures():
         grads, (loss, output) = call.gradients(measures)
         flat, structure = jax.tree.flatten((*call.updated(grads, loss), output))
@@ -64,7 +65,8 @@ def run_step(call: Call, measures: Measures) -> Any:
     if call.options.in_backward is True and outcome.stuck:
         others = f" The same holds for {quote_paths(outcome.stuck[1:])}." if outcome.stuck[1:] else ""
         raise ValueError(f"{outcome.stuck[0]} {outcome.after_backward[outcome.stuck[0]]}{others}")
-    return jax.tree.unflatten(structure, [mark(jax.numpy.asarray(flat[0]), outcome), *flat[1:]])
+    params, state, flags, output = jax.tree.unflatten(structure, [mark(jax.numpy.asarray(flat[0]), outcome), *flat[1:]])
+    return (params, state, output), flags
 
 
 def _rewritten(call: Call, halves: Halves, measures: Measures) -> tuple[Graph | None, Outcome]:
@@ -197,7 +199,7 @@ def _stepped_early(step: _Step, inputs: _Inputs) -> _Step:
             late[update.leaf] = reasons.WITH_OTHERS
     separate = [update for update in separate if update.leaf not in late]
     graph = observed("order the updates", order_updates(sunk.graph, step.flow, separate, inputs.params, donations))
-    return dataclasses.replace(step, graph=graph, late=late)
+    return dataclasses.replace(step, graph=after_written_weights(graph), late=late)
 
 
 def _given_up(halves: Halves, reason: str) -> Outcome:

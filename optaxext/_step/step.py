@@ -4,21 +4,22 @@ import dataclasses
 import functools
 import math
 import warnings
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
-import psutil
 from jax.extend.core import get_opaque_trace_state
 
 from optaxext._advice.mistakes import SetupWarning
-from optaxext._step.advice import keyword_warnings, outcome_warnings, setup_warnings
+from optaxext._step.advice import checked_setup, outcome_warnings
 from optaxext._step.arguments import refuse_deleted, unshared, without_statics
+from optaxext._step.devices import first_device, free_bytes
 from optaxext._step.estimates import shard_bytes, shard_shape, sharding_of
 from optaxext._step.holders import largest_arrays
-from optaxext._step.options import Measures, Options, size_text
+from optaxext._step.options import Measures, Options, Share, size_text
 from optaxext._step.pipeline import Outcome, run_step
 from optaxext._step.planner import Plan, plan_step
+from optaxext._step.skipped import SkippedSteps
 from optaxext._step.tracing import Call
 
 # By default XLA:CPU starts all that it can side by side, and so holds the temporaries of several tile loops at once.
@@ -26,13 +27,39 @@ _IN_ORDER = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
 
 class MemoryLimitError(ValueError):
-    """No plan fits the step's `memory_limit`."""
+    """No plan fits the step's `memory_limit`. Nothing has been donated.
+
+    ```python
+    import jax.numpy as jnp, optax, optaxext as ox
+
+    def loss_fn(kernel, x):
+        return jnp.mean((x @ kernel) ** 2)
+
+    kernel, x, tx = jnp.ones((64, 64)), jnp.ones((8, 64)), optax.sgd(0.1)
+    try:
+        ox.train_step(loss_fn, tx, memory_limit="1KiB")(kernel, tx.init(kernel), x)
+    except ox.MemoryLimitError as error:
+        step = ox.train_step(loss_fn, tx, memory_limit=error.least_bytes)
+    kernel, state, loss = step(kernel, tx.init(kernel), x)
+    ```
+
+    Attributes:
+        least_bytes: The least peak that was found. As a `memory_limit`, it is met.
+    """
+
+    def __init__(self, message: str, least_bytes: int) -> None:
+        super().__init__(message)
+        self.least_bytes = least_bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.least_bytes)
 
 
 class TrainStep:
     """Chooses a jitted function for each kind of call, and is that `jit` in all else.
 
-    It stands outside the jit, where the arguments still have values and shardings.
+    It stands outside the jit, where the arguments still have values and shardings. A call runs a function with a
+    further result, which says whether the step was skipped. `lower` and `trace` give the one without.
     """
 
     def __init__(self, options: Options) -> None:
@@ -40,101 +67,126 @@ class TrainStep:
         self._jits = functools.cache(functools.partial(_jitted, options))
         self._plans: dict[Hashable, Plan] = {}
         self._is_reviewed = False
-        self._keywords: set[str] = set()
+        self._skipped = SkippedSteps()
 
     def __call__(self, params: Any, state: Any, /, *args: Any, **keywords: Any) -> Any:
-        call, is_first = Call.of(self.options, params, state, args, keywords), not self._is_reviewed
+        call, is_first = self._call(params, state, args, keywords), not self._is_reviewed
         donated, args, keywords = (call.params, call.state), tuple(call.args), dict(call.keywords)
         if is_first:
             refuse_deleted({"params": params, "state": state, "args": args})
             donated = unshared(donated, [args, keywords]) if self.options.donate else donated
         jitted = self._ready(call)
+        # Before the call, so that a warning that is raised as an error loses no weights.
+        _warn(self._skipped.warnings(lambda: list(call.leaf_positions)), RuntimeWarning, stacklevel=3)
         try:
-            results = jitted(*donated, *args, **keywords)
+            results, flags = jitted(*donated, *args, **keywords)
         except (RuntimeError, ValueError):  # XLA refuses before it donates, and to look first would slow every call
             refuse_deleted({"params": params, "state": state, "args": args})
             if not self.options.donate or (copied := unshared(donated, [args, keywords])) is donated:
                 raise
-            results = jitted(*copied, *args, **keywords)
+            results, flags = jitted(*copied, *args, **keywords)
+        if flags is not None and not isinstance(flags, jax.core.Tracer):
+            self._skipped.add(flags)
         return results if call.params is params else (without_statics(results[0]), *results[1:])
 
     def trace(self, params: Any, state: Any, /, *args: Any, **keywords: Any) -> Any:
-        call = Call.of(self.options, params, state, args, keywords)
-        return _trace(self._ready(call), call)
+        call = self._call(params, state, args, keywords)
+        return _trace(self._ready(call, with_flags=False), call)
 
     def lower(self, params: Any, state: Any, /, *args: Any, **keywords: Any) -> Any:
-        call = Call.of(self.options, params, state, args, keywords)
-        return _trace(self._ready(call), call).lower()
+        call = self._call(params, state, args, keywords)
+        return _trace(self._ready(call, with_flags=False), call).lower()
 
     def eval_shape(self, params: Any, state: Any, /, *args: Any, **keywords: Any) -> Any:
-        call = Call.of(self.options, params, state, args, keywords)
-        return self._jits(Measures(), False).eval_shape(call.params, state, *call.args, **call.keywords)
+        call = self._call(params, state, args, keywords)
+        return self._jitted(Measures(), call, False).eval_shape(call.params, state, *call.args, **call.keywords)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_jits")(Measures(), False), name)
+        return getattr(object.__getattribute__(self, "_jits")(Measures(), False, first_device(()), True), name)
 
     def described(self, params: Any, state: Any, /, *args: Any, **keywords: Any) -> tuple[Call, Plan | None, Any]:
         """The call, its plan whether or not that fits, and its trace."""
-        call = Call.of(self.options, params, state, args, keywords)
-        return call, self._plan(call), _trace(self._ready(call, must_fit=False), call)
+        call = self._call(params, state, args, keywords)
+        traced = _trace(self._ready(call, must_fit=False), call)
+        return call.routed(), self._plan(call), traced
 
     def limit_bytes(self, *arguments: Any) -> float:
         """Infinity without a limit."""
         limit = self.options.memory_limit
-        return _device_memory(_device(jax.tree.leaves(arguments))) if isinstance(limit, str) else limit or math.inf
+        if isinstance(limit, Share):
+            return int(limit.fraction * free_bytes(jax.tree.leaves(arguments)))
+        return limit or math.inf
 
     def least_bytes(self, params: Any, state: Any, /, *args: Any) -> float:
         """The peak that a refusal names. Any limit from there up is kept."""
         refusing = TrainStep(dataclasses.replace(self.options, memory_limit=1))
-        plan = refusing._plan(Call.of(refusing.options, params, state, args, {}))
+        plan = refusing._plan(refusing._call(params, state, args, {}))
         return plan.peak_bytes if plan else math.inf
 
-    def _ready(self, call: Call, must_fit: bool = True) -> Any:
-        """The jitted function for `call`, after the warnings of a first call."""
-        is_first, self._is_reviewed = not self._is_reviewed, True
-        _warn(setup_warnings(call) if is_first else ())
-        if unseen := call.keywords.keys() - self._keywords:
-            self._keywords |= unseen
-            _warn(keyword_warnings(call, sorted(unseen)))
+    def _call(self, params: Any, state: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Call:
+        call = Call.of(self.options, params, state, args, keywords)
+        return dataclasses.replace(call, device=first_device(jax.tree.leaves(call.params)))
+
+    def _ready(self, call: Call, must_fit: bool = True, with_flags: bool = True) -> Any:
+        """The jitted function for `call`, after the checks and warnings of a first call."""
+        is_first = not self._is_reviewed
+        if is_first:
+            sentences, self._is_reviewed = checked_setup(call.routed()), True
+            _warn(sentences)
         plan = self._plan(call)
-        jitted = self._jitted(plan.measures, call) if plan else self._jits(Measures(), False)
+        jitted = self._jitted(plan.measures if plan else Measures(), call, with_flags)
         if plan and must_fit and not plan.fits:
-            raise MemoryLimitError(_refusal(call, plan, _trace(jitted, call).jaxpr))
-        _warn(outcome_warnings(call, Outcome.of(_trace(jitted, call).jaxpr)) if is_first else ())
+            raise MemoryLimitError(_refusal(call, plan, _trace(jitted, call).jaxpr), plan.peak_bytes)
+        if is_first:
+            _warn(outcome_warnings(call, Outcome.of(_trace(jitted, call).jaxpr)))
         return jitted
 
-    def _jitted(self, measures: Measures, call: Call) -> Any:
-        is_cpu = measures != Measures() and _device(jax.tree.leaves(call.traced)).platform == "cpu"
-        return self._jits(measures, is_cpu and _is_outermost())
+    def _jitted(self, measures: Measures, call: Call, with_flags: bool = True) -> Any:
+        in_order = measures != Measures() and call.device.platform == "cpu" and _is_outermost()
+        return self._jits(measures, in_order, call.device, with_flags)
 
     def _plan(self, call: Call) -> Plan | None:
         if self.options.memory_limit is None:
             return None
         leaves, structure = jax.tree.flatten(call.traced)
         statics = tuple(arg for at, arg in enumerate(call.args, 1) if at in self.options.static_argnums)
-        key = structure, statics, tuple(map(_signature, leaves)), (device := _device(leaves)), _is_outermost()
+        key = structure, statics, tuple(map(_signature, leaves)), call.device, _is_outermost()
         if key not in self._plans:
-            is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
-            abstract = call.on([_abstract(leaf) if is_traced else leaf for leaf in leaves])
-            can_compile = not is_traced or all(jax.typeof(leaf).sharding.mesh.empty for leaf in leaves)
-            limit = int(self.limit_bytes(leaves))
-            self._plans[key] = plan_step(
-                abstract, limit, lambda own: _trace(self._jitted(own, call), abstract), device.platform, can_compile
-            )
+            traced = [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
+            _refuse_unknown_shardings(traced)
+            abstract = call.routed().on([_abstract(leaf) if traced else leaf for leaf in leaves])
+            can_compile = not traced or all(jax.typeof(leaf).sharding.mesh.empty for leaf in leaves)
+            limit, platform = int(self.limit_bytes(leaves)), call.device.platform
+            with jax.transfer_guard("allow"):  # tracing makes small constants, which are no part of the user's loop
+                self._plans[key] = plan_step(
+                    abstract, limit, lambda own: _trace(self._jitted(own, call), abstract), platform, can_compile
+                )
         return self._plans[key]
 
 
-def _jitted(options: Options, measures: Measures, in_order: bool) -> Any:
+def _jitted(options: Options, measures: Measures, in_order: bool, device: Any, with_flags: bool) -> Any:
     def train_step(params: Any, state: Any, /, *args: Any, **keywords: Any) -> Any:
-        return run_step(Call(options, params, state, args, keywords), measures)
+        results, flags = run_step(Call(options, params, state, args, keywords, device).routed(), measures)
+        return (results, flags) if with_flags else results
 
+    shardings: Any = (options.out_shardings, None) if with_flags else options.out_shardings
     return jax.jit(
         train_step,
         donate_argnums=(0, 1) if options.donate else (),
         static_argnums=[at + 1 for at in options.static_argnums],
         compiler_options=_IN_ORDER if in_order else None,
-        **({} if options.out_shardings is None else {"out_shardings": options.out_shardings}),
+        **({} if options.out_shardings is None else {"out_shardings": shardings}),
     )
+
+
+def _refuse_unknown_shardings(tracers: Iterable[Any]) -> None:
+    for mesh in {jax.typeof(tracer).sharding.mesh for tracer in tracers}:
+        if any(mesh.shape[axis] > 1 for axis in mesh.auto_axes):
+            raise ValueError(
+                "This step has a memory_limit, but is called under another jit on a mesh with Auto axes, where nobody "
+                "knows how its arguments are sharded. Call it directly, as params, state, loss = step(params, state, "
+                "batch): it is jitted already, and takes out_shardings. Or make the mesh's axes Explicit."
+            )
 
 
 def _is_outermost() -> bool:
@@ -148,9 +200,9 @@ def _trace(jitted: Any, call: Call) -> Any:
     return jitted.trace(call.params, call.state, *call.args, **call.keywords)
 
 
-def _warn(sentences: Iterable[str]) -> None:
+def _warn(sentences: Iterable[str], category: type[Warning] = SetupWarning, stacklevel: int = 4) -> None:
     for sentence in list(sentences):
-        warnings.warn(sentence, SetupWarning, stacklevel=4)
+        warnings.warn(sentence, category, stacklevel=stacklevel)
 
 
 def _signature(leaf: Any) -> Hashable:
@@ -168,24 +220,6 @@ def _abstract(leaf: Any) -> jax.ShapeDtypeStruct:
         weak_type=kind.weak_type,
         manual_axis_type=kind.manual_axis_type if sharding else None,
     )
-
-
-def _device(leaves: Iterable[Any]) -> Any:
-    for sharding in filter(None, map(sharding_of, leaves)):
-        if not isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
-            return min(sharding.addressable_devices or sharding.device_set, key=lambda device: device.id)
-    return jax.local_devices()[0]
-
-
-def _device_memory(device: Any) -> int:
-    if device.platform == "cpu":
-        return int(psutil.virtual_memory().total)
-    try:
-        return int(device.memory_stats()["bytes_limit"])
-    except (KeyError, TypeError, jax.errors.JaxRuntimeError):
-        raise ValueError(
-            f'memory_limit is "device", but {device} reports no memory. Pass a size, such as "24GiB".'
-        ) from None
 
 
 def _refusal(call: Call, plan: Plan, closed: Any) -> str:

@@ -2,13 +2,14 @@
 
 import contextlib
 import dataclasses
+import functools
+import inspect
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 from optaxext._program import versions
 from optaxext._program.gradients import PASS_START
@@ -23,8 +24,10 @@ from optaxext._step.arguments import (
     without_static_modules,
     without_statics,
 )
+from optaxext._step.keywords import Recipients, find_recipients
 from optaxext._step.options import Measures, Options
 from optaxext._step.passes import prepare_loss
+from optaxext._step.update import traced_optimizer, updated
 from optaxext._tree.boxes import unbox
 from optaxext._tree.paths import Leaves
 
@@ -39,11 +42,28 @@ class Call:
     args: Sequence[Any]
     keywords: Mapping[str, Any]
     device: Any = None
+    recipients: Recipients = dataclasses.field(default_factory=Recipients)  # which `routed` fills in
 
     @classmethod
     def of(cls, options: Options, params: Any, state: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> "Call":
         """From the user's arguments, which may hold what `jit` does not take."""
+        if options.static_argnums and max(options.static_argnums) > len(args):
+            _check_static_argnums(options, len(args))
         return cls(options, with_statics(params), state, *with_static_modules((args, keywords)))
+
+    def routed(self) -> "Call":
+        """This call, knowing who gets each keyword. That may take a trace of the optimizer."""
+        trace = functools.partial(traced_optimizer, self.options, self.params, self.state)
+        recipients = find_recipients(self.options, 1 + len(self.args), self.keywords, trace)
+        return dataclasses.replace(self, recipients=recipients)
+
+    @property
+    def loss_keywords(self) -> dict[str, Any]:
+        return {name: value for name, value in self.keywords.items() if name in self.recipients.loss}
+
+    @property
+    def optimizer_keywords(self) -> dict[str, Any]:
+        return {name: value for name, value in self.keywords.items() if name in self.recipients.optimizer}
 
     @property
     def traced(self) -> tuple[Any, ...]:
@@ -76,8 +96,7 @@ class Call:
 
     def output(self, params: Any) -> Any:
         """What `loss_fn` returns for `params`."""
-        keywords = {name: value for name, value in self.keywords.items() if name in self.options.loss_argnames}
-        args, keywords = without_static_modules(self.args), without_static_modules(keywords)
+        args, keywords = without_static_modules(self.args), without_static_modules(self.loss_keywords)
         return self.options.loss_fn(without_statics(params), *args, **keywords)
 
     def gradients(self, measures: Measures, seed: Any = None) -> tuple[Any, tuple[Any, Any]]:
@@ -98,28 +117,23 @@ class Call:
         grads, results = jax.grad(seeded, has_aux=True)(leaves)
         return jax.tree.unflatten(structure, grads), results
 
-    def updated(self, grads: Any, loss: Any) -> tuple[Any, Any]:
-        """The new parameters and state."""
-        extra = {name: value for name, value in self.keywords.items() if name not in self.options.loss_argnames}
-        params, extra = trainable(self.params), ({"value": loss} if self.options.pass_value else {}) | extra
-        is_all_trained = jax.tree.structure(params) == jax.tree.structure(self.params)  # type: ignore[operator]
-        state = self.state if is_all_trained else _trained_state(self.options.tx, params, self.state)
-        updates, state = self.options.tx.update(grads, state, params, **extra)
-        if not is_all_trained:
-            state = jax.tree.map(lambda new, old: old if new is None else new, state, self.state, is_leaf=_is_none)
-        return with_trained(self.params, optax.apply_updates(params, updates)), state
+    def updated(self, grads: Any, loss: Any) -> tuple[Any, Any, jax.Array | None]:
+        """The new parameters and state, and the flags that say what was not finite."""
+        return updated(self.options, self.params, self.state, grads, loss, self.optimizer_keywords)
 
 
-def _trained_state(tx: optax.GradientTransformation, trained: Any, state: Any) -> Any:
-    """`state` with None in the slots that `init` made for integers and keys, since their gradients are None."""
-    with contextlib.suppress(ValueError, TypeError):  # a state that is laid out otherwise may need no such help
-        like = jax.eval_shape(tx.init, trained)
-        return jax.tree.map(lambda slot, own: None if slot is None else own, like, state, is_leaf=_is_none)
-    return state
-
-
-def _is_none(node: Any) -> bool:
-    return node is None
+def _check_static_argnums(options: Options, given: int) -> None:
+    """A static argument may be left out only if `loss_fn` has a default for it."""
+    most = given
+    with contextlib.suppress(TypeError, ValueError):  # not every callable has a signature
+        parameters = inspect.signature(options.loss_fn).parameters.values()
+        kinds = [parameter.kind for parameter in parameters]
+        most = max(given, sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds) - 1)
+    if max(options.static_argnums) > most:
+        raise ValueError(
+            f"static_argnums has {max(options.static_argnums)}, but loss_fn takes {most} arguments after params. "
+            "Pass their positions, counting from 1."
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,10 +142,11 @@ class Halves:
 
     Attributes:
         model: Gives the loss, `loss_fn`'s flat output, and the gradients of `leaves`. Its last input is the seed.
-        optimizer: Gives the new parameters and state. Its last inputs are the loss and those gradients.
+        optimizer: Gives the new parameters and state, and the flags of `guarded_update`. Its last inputs are the loss
+            and those gradients.
         leaves: The leaves whose gradients the optimizer reads.
         captured: The values of outer traces.
-        structure: That of the step's results.
+        structure: That of the results: the parameters, the state, the flags and `loss_fn`'s output.
     """
 
     model: Graph

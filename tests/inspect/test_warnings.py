@@ -6,6 +6,7 @@ import optax
 import pytest
 
 import optaxext as ox
+from optaxext._advice.mistakes import refuse_harmful_order
 
 ADAM, STACK = optax.adam(1e-3), ox.Axes(stack=0)
 pytestmark = pytest.mark.lenient
@@ -17,12 +18,18 @@ def shaped(*shape, dtype=jnp.float32):
 
 WIDE, HALF = shaped(4, 4), shaped(4, 4, dtype=jnp.bfloat16)
 LORA = {"a": jnp.ones((8, 2)), "b": jnp.zeros((2, 8)), "bias": jnp.zeros(8)}
+RAMP = optax.linear_schedule(0.0, 1.0, 5)
+INTO_BOX = optax.stateless_with_tree_map(lambda update, weight: jnp.clip(weight + update, -1, 1) - weight)
 BASE_FROZEN = ox.partition({"base": ox.Group(None, "w"), "rest": ox.Group(ADAM)})
 MISTAKES = [
     (optax.chain(ox.kahan_summation(), ADAM), HALF, "undoes the rounding"),
     (ox.skip_spikes(optax.chain(ADAM, ox.stochastic_rounding(), ox.scale_by_warmup(5))), HALF, "undoes the rounding"),
-    (optax.chain(ox.scale_by_warmup(5), ADAM), WIDE, "cancels the warmup"),
-    (ox.fuse(optax.chain(ox.scale_by_warmup(5), ox.adafactor())), WIDE, "cancels the warmup"),
+    (optax.chain(ox.scale_by_warmup(5), ADAM), WIDE, "which cancels it"),
+    (ox.fuse(optax.chain(ox.scale_by_warmup(5), ox.adafactor())), WIDE, "which cancels it"),
+    (optax.chain(optax.scale_by_schedule(RAMP), ADAM), WIDE, "which cancels it"),
+    (optax.chain(ox.scale_by_warmup(5), optax.adafactor(0.1)), WIDE, "which cancels it"),
+    (optax.chain(ox.scale_by_warmup(5), optax.lion(0.1)), WIDE, "which cancels it"),
+    (optax.chain(ox.scale_by_warmup(5), ADAM, optax.contrib.reduce_on_plateau()), WIDE, "which cancels it"),
     (optax.chain(ox.accumulate(ADAM, 8), optax.add_decayed_weights(0.1)), WIDE, "decay follows accumulate"),
     (optax.chain(ox.accumulate(optax.identity(), 8), ADAM), WIDE, "moments follows accumulate"),
     (optax.chain(ox.accumulate(optax.identity(), 8), ox.adafactor()), WIDE, "moments follows accumulate"),
@@ -30,7 +37,7 @@ MISTAKES = [
     (ox.adafactor(), shaped(3, 128, 4, 32), "Axes(rows=1, cols=(2, 3), stack=0)"),
     (ox.adafactor(axes={"w": STACK}), shaped(3, 4, 32, 128), "Axes(rows=(1, 2), cols=3, stack=0)"),
     (ox.adafactor(1e-4), LORA, '"b": a matrix that starts at zero'),
-    (ox.adafactor(), HALF, "loses every update under about 0.002"),
+    (ADAM, HALF, "loses every update under about 0.002"),
     (ox.accumulate(BASE_FROZEN, 4), WIDE, '"w": accumulate keeps 64 bytes'),
     (optax.contrib.muon(1e-3), shaped(2, 4, 4), '"w": Optax\'s muon leaves'),
     (optax.apply_if_finite(ox.accumulate(optax.sgd(1.0), 2), 3), HALF, 'ox.partition({"default"'),
@@ -43,6 +50,15 @@ CORRECT = [
     (optax.chain(ox.accumulate(ox.adafactor(weight_decay=0.1), 2), ox.stochastic_rounding()), HALF),
     (optax.chain(optax.add_decayed_weights(0.1), ox.accumulate(optax.scale_by_adam(), 2), optax.scale(-0.1)), WIDE),
     (optax.chain(ox.scale_by_warmup(5), optax.sgd(0.1)), WIDE),
+    (optax.chain(optax.adam(RAMP), optax.trace(0.9), optax.clip_by_global_norm(1.0)), WIDE),
+    (optax.chain(ADAM, ox.scale_by_warmup(5), ox.clip_by_rms(1.0), optax.clip_by_block_rms(1.0)), WIDE),
+    (optax.contrib.mechanize(optax.adam(RAMP)), WIDE),
+    (optax.contrib.schedule_free_adamw(1e-3, warmup_steps=5), WIDE),
+    (optax.adafactor(RAMP, momentum=0.9), WIDE),
+    (optax.fromage(RAMP), WIDE),
+    (optax.chain(ox.accumulate(ADAM, 8), INTO_BOX), WIDE),
+    (optax.chain(ox.kahan_summation(), ADAM), WIDE),
+    (ox.adafactor(), HALF),
     (ox.adafactor(axes={"w": STACK}), shaped(2, 128, 128)),
     (ox.adafactor(axes=ox.Axes(factored=False)), shaped(128, 4, 32)),
     (ox.adafactor(), shaped(3, 3, 128, 128)),
@@ -98,10 +114,17 @@ def test_train_step_gives_the_same_warnings_once():
     step(jax.tree.map(jnp.copy, LORA), state, jnp.ones((3, 8)))  # any warning is an error
 
 
-def test_a_config_with_links_in_the_wrong_order_is_warned_of():
-    links = [{"name": "scale_by_warmup", "steps": 5}, {"name": "adamw", "mask": "**/kernel"}]
-    with pytest.warns(ox.SetupWarning, match='In group "default": scale_by_warmup comes before'):
-        ox.config.build({"optimizer": links, "learning_rate": 0.1})
+ORDERS = [case for case in MISTAKES if any(word in case[2] for word in ("rounding", "cancels", "follows"))]
+
+
+@pytest.mark.parametrize(("tx", "params", "words"), ORDERS, ids=[case[2] for case in ORDERS])
+def test_links_in_a_harmful_order_are_refused_every_time(tx, params, words):
+    step = ox.train_step(lambda params: jnp.sum(params["w"]), tx, pass_value=True)
+    for _ in range(2):
+        with pytest.raises(ValueError, match=words):
+            step.trace(params, jax.eval_shape(tx.init, params))
+    with pytest.raises(ValueError, match=f"^Here: .*{words}"):
+        refuse_harmful_order(tx, "Here: ")
 
 
 def test_a_partition_that_trains_nothing_is_warned_of():

@@ -1,5 +1,7 @@
-"""Where an optimizer guesses wrongly, `train_step` says so. With inferred axes it has nothing to say."""
+"""Where an optimizer guesses wrongly, `train_step` refuses it. With inferred axes it has nothing to say."""
 
+import functools
+import re
 import warnings
 
 import jax
@@ -36,43 +38,41 @@ def scales(x, w, _):
     return jax.lax.scan(lambda x, w: (x * w, None), x, w)[0]
 
 
+NORMUON, SINKGD = (functools.partial(optimizer, matrices="w") for optimizer in (ox.normuon, ox.sinkgd))
 MISREAD = {
-    "convolution": (ox.normuon, "w", (7, 7, 3, 64), lambda x, w, _: conv(x, w), "Axes(rows=(0, 1, 2), cols=3)"),
-    "heads": (ox.normuon, "w", (8, 2, 4), lambda x, w, _: jnp.tensordot(x, w, 1), "Axes(rows=0, cols=(1, 2))"),
-    "transposed": (ox.sinkgd, "w", (5, 8), lambda x, w, _: x @ w.T, "Axes(rows=1, cols=0)"),
-    "embedding": (ox.normuon, "shared/weight", (9, 8), lambda x, w, tokens: w[tokens], "as an embedding"),
-    "hidden": (ox.normuon, "multi_head/query", (8, 8), lambda x, w, _: x @ w, "as a hidden matrix"),
-    "scanned norm": (ox.normuon, "weight", (3, 8), scales, "a stack of vectors"),
-    "axis 1": (
-        ox.normuon,
-        "w",
-        (8, 3, 8),
-        lambda x, w, _: scanned(x, w.swapaxes(0, 1)),
-        "Axes(rows=0, cols=2, stack=1)",
-    ),
-    "scanned heads": (ox.adafactor, "w", (4, 4, 32, 128), out_of_heads, "Axes(rows=(1, 2), cols=3, stack=0)"),
-    "small for came": (ox.came, "w", (8, 2), lambda x, w, _: x @ w, "came does not factor"),
+    "convolution": (NORMUON, (7, 7, 3, 64), lambda x, w, _: conv(x, w), "Axes(rows=(0, 1, 2), cols=3)"),
+    "heads": (NORMUON, (8, 2, 4), lambda x, w, _: jnp.tensordot(x, w, 1), "Axes(rows=0, cols=(1, 2))"),
+    "transposed": (SINKGD, (5, 8), lambda x, w, _: x @ w.T, "Axes(rows=1, cols=0)"),
+    "scanned norm": (NORMUON, (3, 8), scales, "Axes(stack=0)"),
+    "axis 1": (NORMUON, (8, 3, 8), lambda x, w, _: scanned(x, w.swapaxes(0, 1)), "Axes(rows=0, cols=2, stack=1)"),
+    "scanned heads": (ox.adafactor, (4, 4, 32, 128), out_of_heads, "Axes(rows=(1, 2), cols=3, stack=0)"),
+    "small stack": (ox.adafactor, (2, 8, 8), lambda x, w, _: scanned(x, w), "Axes(rows=1, cols=2, stack=0)"),
+    "stack of vectors": (ox.came, (3, 8), scales, "Axes(stack=0)"),
 }
 
 
-@pytest.mark.parametrize(("optimizer", "name", "shape", "layer", "words"), MISREAD.values(), ids=MISREAD)
-def test_a_misread_leaf_is_named_with_the_remedy(optimizer, name, shape, layer, words):
-    loss, params = under_a_head(name, shape, layer)
-    (sentence,) = setup_warnings(loss, optimizer(0.1), params)
-    assert [part in sentence for part in (f'"{name}"', words, "infer_axes")] == [True] * 3, sentence
+@pytest.mark.parametrize(("optimizer", "shape", "layer", "words"), MISREAD.values(), ids=MISREAD)
+def test_a_default_that_the_model_contradicts_is_refused_with_the_remedy(optimizer, shape, layer, words):
+    loss, params = under_a_head("w", shape, layer)
+    with pytest.raises(ValueError, match=rf'^"w": .*infer_axes.*{re.escape(words)}'):
+        setup_warnings(loss, optimizer(0.1), params)
     assert setup_warnings(loss, optimizer(0.1, axes=ox.infer_axes(loss, params, X, TOKENS)), params) == []
+
+
+def test_given_axes_are_obeyed_but_a_stack_that_they_leave_out_is_refused():
+    loss, params = under_a_head("w", (2, 8, 8), lambda x, w, _: scanned(x, w))
+    for tx in (ox.adafactor(0.1, axes=ox.Axes()), ox.adafactor(0.1, axes={"w": ox.Axes()}), ox.presets.optax(0.1)):
+        assert setup_warnings(loss, tx, params) == []
+    with pytest.raises(ValueError, match="it is a stack"):
+        setup_warnings(loss, ox.accumulate(ox.adafactor(0.1, axes={"lm_head": ox.Axes()}), 2), params)
 
 
 def two_layers(params, x, tokens):
     return jnp.sum(dense(x, params["up"]) @ params["fc"])
 
 
-def test_a_head_is_known_whatever_its_name_and_wrappers():
+def test_optaxs_muon_on_the_head_is_warned_of():
     params = abstract({"up": (8, 8), "fc": (8, 3)})
-    tx = ox.accumulate(ox.partition({"all": ox.Group(ox.normuon(0.1))}), 2)
-    assert [own[:45] for own in setup_warnings(two_layers, tx, params)] == [
-        '"fc": the model uses it as the output layer, '
-    ]
     assert [own[:34] for own in setup_warnings(two_layers, optax.contrib.muon(0.1), params)] == [
         '"fc": Optax\'s muon orthogonalises '
     ]
@@ -96,11 +96,6 @@ def test_advice_from_shapes_does_not_fold_layers_into_rows():
     assert (
         'if its first axis counts layers, name the roles: axes={"out": Axes(rows=(1, 2), cols=3, stack=0)}' in sentence
     )
-
-
-def test_describe_says_that_came_leaves_a_lora_matrix_unfactored():
-    (sentence,) = ox.describe(ox.came(0.1), abstract({"a": (128, 8), "bias": (8,), "w": (128, 128)})).warnings
-    assert sentence.startswith('"a": came does not factor')
 
 
 LLAMA = {"embed_tokens": jnp.ones((9, 8)), "up": jnp.ones((2, 8, 8)), "lm_head": jnp.ones((8, 9))}
@@ -177,17 +172,3 @@ def test_monitor_names_an_expert_by_both_of_its_axes_and_leaves_out_what_is_froz
         ox.monitor(optax.sgd(0.1), per_layer=True)
     with pytest.raises(ValueError, match="per_layer names no stack"):
         ox.config.build({"monitor": {"per_layer": True}})
-
-
-def test_a_keyword_that_the_loss_would_miss_is_warned_of():
-    def loss(params, x, mask=None):
-        return jnp.sum(params["w"] * (x if mask is None else x * mask))
-
-    tx, x = optax.sgd(1.0), jnp.ones(2)
-    with pytest.warns(ox.SetupWarning, match=r'loss_argnames=\("mask",\)'):
-        ox.train_step(loss, tx)({"w": jnp.ones(2)}, tx.init(x), x, mask=jnp.zeros(2))
-    params, state, _ = (step := ox.train_step(loss, tx))({"w": jnp.ones(2)}, tx.init(x), x)
-    with pytest.warns(ox.SetupWarning, match="The keyword mask"):
-        step(params, state, x, mask=jnp.zeros(2))
-    params, *_ = ox.train_step(loss, tx, loss_argnames="mask")({"w": jnp.ones(2)}, tx.init(x), x, mask=jnp.arange(2.0))
-    assert params["w"].tolist() == [1, 0]

@@ -210,16 +210,27 @@ def test_options_count_as_in_the_loss():
     assert len(traces) == count
 
 
-def test_a_misread_leaf_is_warned_of():
-    model = nnx.Sequential(nnx.Linear(4, 4, rngs=nnx.Rngs(0)), nnx.Linear(4, 2, rngs=nnx.Rngs(1)))
-    with pytest.warns(ox.SetupWarning, match='"layers/1/kernel": the model uses it as the output layer'):
-        ox.nnx.train_step(squared)(model, nnx.Optimizer(model, ox.normuon(0.1), wrt=nnx.Param), X)
+def test_a_misread_leaf_is_refused():
+    model = nnx.Sequential(nnx.LinearGeneral(4, (2, 3), rngs=nnx.Rngs(0)))
+    with pytest.raises(ValueError, match='"layers/0/kernel": the optimizer would take other axes'):
+        ox.nnx.train_step(squared)(model, nnx.Optimizer(model, ox.normuon(0.1, matrices="**/kernel"), wrt=nnx.Param), X)
 
 
-def test_a_module_with_statistics_is_sent_here_by_the_functional_step():
-    model, tx = Small(), optax.sgd(0.1)
-    with pytest.warns(ox.SetupWarning, match=r"Use ox\.nnx\.train_step"):
-        ox.train_step(squared, tx).trace(model, tx.init(model), X)
+@pytest.mark.parametrize("container", [lambda model: model, lambda model: {"inner": [model]}, nnx.state])
+def test_a_module_with_statistics_is_sent_here_by_the_functional_step(container):
+    params, tx = container(Small()), optax.sgd(0.1)
+    with pytest.raises(ValueError, match=r"BatchStat.*step = ox\.nnx\.train_step\(loss_fn\)"):
+        ox.train_step(squared, tx)(params, tx.init(params), X)
+
+
+@pytest.mark.parametrize("limit", [None, "1MiB"])
+def test_the_functional_step_cannot_lose_what_the_loss_does_to_an_argument(limit):
+    def loss(w, rngs):
+        return jnp.sum(w * jax.random.normal(rngs.noise(), w.shape))
+
+    tx = optax.sgd(0.1)
+    with pytest.raises(Exception, match=r"different trace level|ox\.nnx\.train_step"):
+        ox.train_step(loss, tx, memory_limit=limit)(jnp.ones(2), tx.init(()), nnx.Rngs(0))
 
 
 def test_it_can_be_lowered_and_then_changes_nothing():
