@@ -20,6 +20,7 @@ from optaxext._program.graph import Function, Graph, Op, Value
 from optaxext._program.marks import decided, decided_bits
 
 DECISION = "optaxext decision"  # the name by which a checkpoint's policy saves it
+SAVE_DECISIONS = jax.checkpoint_policies.save_only_these_names(DECISION)
 
 _EXTREMES = {"reduce_max": lax.argmax, "reduce_min": lax.argmin}
 _LEAST_PACKED = 1024  # a smaller mask is not worth the ops that pack it
@@ -67,8 +68,19 @@ def _inside_programs(op: Op, unsteady: Collection[Value]) -> list[Op]:
         changes.append(new is not program)
         return new.run
 
+    if (remat := calls.remat_of(op)) and not remat.is_differentiated:
+        # The user's own checkpoint saves them too, since tiles give its recomputation other shapes.
+        inside = jax.checkpoint(change(calls.programs(op)[0]), policy=_with_decisions(remat.policy))
+        return calls.retraced(op, inside) if any(changes) else []
     ops = calls.with_programs(op, change)
     return ops if any(changes) else []
+
+
+def _with_decisions(policy: Any) -> Any:
+    if policy in (None, jax.checkpoint_policies.nothing_saveable):
+        return SAVE_DECISIONS
+    # `save_from_both_policies` refuses one that offloads.
+    return lambda *operation, **params: SAVE_DECISIONS(*operation, **params) or policy(*operation, **params)
 
 
 def _unsteady_inputs(op: Op, program: Graph, unsteady: Collection[Value]) -> set[Value]:

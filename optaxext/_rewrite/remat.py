@@ -17,10 +17,9 @@ from optaxext._program.graph import Function, Graph, Op, Value
 from optaxext._program.layers import find_layer_ends
 from optaxext._program.stacks import find_activations
 from optaxext._program.versions import TILED_CALL
-from optaxext._rewrite.kept_decisions import DECISION, keep_decisions
+from optaxext._rewrite.kept_decisions import DECISION, SAVE_DECISIONS, keep_decisions
 
 _OFFLOADED = "optaxext layer input"
-_KEEP_DECISIONS = jax.checkpoint_policies.save_only_these_names(DECISION)
 
 
 class Keep(enum.Enum):
@@ -150,7 +149,7 @@ class _Checkpointing:
                 *(checkpoint_name(x, _OFFLOADED) if v in offloaded and v.size > 1 else x for v, x in pairs)
             )
 
-        policy = _offloading_policy() if offloaded else _KEEP_DECISIONS
+        policy = _offloading_policy() if offloaded else SAVE_DECISIONS
         return Op("checkpoint", inside.inputs, inside.results, jax.checkpoint(layer, policy=policy))
 
     def _read_outside(self, graph: Graph, ops: Sequence[Op]) -> list[Value]:
@@ -197,7 +196,7 @@ def _nested_scan(op: Op, body: Function, groups: int, *arguments: Any) -> list[A
     (constants, carries), settings = calls.scan_parts(op), calls.scan_settings(op)
     length, fixed = settings["length"], constants + carries
 
-    @functools.partial(jax.checkpoint, policy=_KEEP_DECISIONS)
+    @functools.partial(jax.checkpoint, policy=SAVE_DECISIONS)
     def group(*flat: Any) -> list[Any]:
         return calls.run_scan(body, flat, constants, carries, **settings | {"length": length // groups})
 

@@ -102,6 +102,19 @@ def test_the_backward_pass_of_tiles_follows_the_forward_one(name, noisy_tiles):
     assert value == pytest.approx(np.vdot(gains, grads), abs=0.02)
 
 
+POLICIES = jax.checkpoint_policies
+
+
+@pytest.mark.parametrize("policy", [None, POLICIES.save_only_these_names("other"), POLICIES.dots_saveable])
+def test_a_users_checkpoint_under_tiles_follows_the_forward_pass(policy, noisy_tiles):
+    def loss(gains, x):
+        return jnp.sum(gains * jnp.floor(x @ jnp.full((WIDTH, WORDS), 1 / WIDTH)))
+
+    gains, tiled = weights((ROWS, WORDS)), ox.tile(jax.checkpoint(loss, policy=policy), TILE)
+    value, grads = jax.jit(jax.value_and_grad(tiled))(gains, jnp.ones((ROWS, WIDTH)))
+    assert value == pytest.approx(np.vdot(gains, grads), abs=0.02)
+
+
 def wobble(z):
     """`z`, with other last bits each time that it is computed."""
     noise = jax.pure_callback(lambda z: next(NOISE).normal(size=z.shape).astype(z.dtype), z, lax.stop_gradient(z))
