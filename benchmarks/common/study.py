@@ -23,19 +23,18 @@ Measured = tuple[dict[str, dict[str, Any]], dict[str, bool]]  # a table's rows, 
 
 
 def make_run(graph: nnx.GraphDef, optimizer_at: Callable[[Any], optax.GradientTransformation]) -> Any:
-    """A jitted `(params, batches, rates) -> (params, state)`, with one rate a micro-batch.
+    """A jitted `(params, batches, rates) -> (params, state)`, with one rate a batch.
 
-    The rates are traced, so one compile serves every rate and seed. The last micro-batch closes any open window.
+    The rates are traced, so one compile serves every rate and seed. It is the plain step, which adds no rounding.
     """
 
-    def step(carry: tuple[Any, Any], inputs: tuple[jax.Array, ...]) -> tuple[tuple[Any, Any], None]:
-        batch, rate, is_last = inputs
-        params, state, _ = training.make_train_step(graph, optimizer_at(rate))(*carry, batch, flush=is_last)
-        return (params, state), None
+    def step(carry: tuple[Any, Any], inputs: tuple[jax.Array, jax.Array]) -> tuple[tuple[Any, Any], None]:
+        (params, state), (batch, rate) = carry, inputs
+        updates, state = optimizer_at(rate).update(jax.grad(training.loss, 1)(graph, params, batch), state, params)
+        return (optax.apply_updates(params, updates), state), None
 
     def run(params: Any, batches: jax.Array, rates: jax.Array) -> tuple[Any, Any]:
-        is_last = np.arange(len(rates)) == len(rates) - 1
-        return jax.lax.scan(step, (params, optimizer_at(rates[0]).init(params)), (batches, rates, is_last))[0]
+        return jax.lax.scan(step, (params, optimizer_at(rates[0]).init(params)), (batches, rates))[0]
 
     return jax.jit(run)
 

@@ -107,7 +107,9 @@ class Lab:
 
             def step(numbers: Any, arrays: list[jax.Array], batch: jax.Array, is_last: jax.Array) -> list[jax.Array]:
                 train_step = training.make_train_step(graph, self._optimizer(name, task.batch_tokens, *numbers))
-                return jax.tree.leaves(train_step(*jax.tree.unflatten(structure, arrays), batch, flush=is_last)[:2])
+                params, state = jax.tree.unflatten(structure, arrays)
+                extra = {"flush": is_last} if "accumulate/steps" in ox.metrics(state) else {}
+                return jax.tree.leaves(train_step(params, state, batch, **extra)[:2])
 
             arguments = numbers, arrays, self._batches(task, seed, 1)[0], np.False_
             self._steps[kind] = jax.jit(step, donate_argnums=1).lower(*arguments).compile()

@@ -63,7 +63,3 @@ def checked_iterations(iterations: Any) -> int | jax.Array:
     """`optax.inject_hyperparams` traces every number, this one too."""
     check_count("iterations", iterations, 1)
     return iterations if is_traced(iterations) else _Known(iterations)
-
-
-def roles_by_name(paths):  # TEMP
-    return dict.fromkeys(paths, "matrix")

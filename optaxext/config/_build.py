@@ -1,16 +1,16 @@
 """From a config to its transformation."""
 
 import os
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import optax
 
-from optaxext._advice.mistakes import SetupWarning, order_warnings
+from optaxext._advice.mistakes import refuse_harmful_order
 from optaxext._tree.axes import AxesRules, check_axes
 from optaxext._tree.paths import Leaves
-from optaxext._wrappers.partition.groups import Group, assign, optimizer_at
+from optaxext._wrappers.partition.groups import assign, optimizer_at
 from optaxext.config._calls import FactoryCall, wrap
 from optaxext.config._data import Budget, plain_copy
 from optaxext.config._groups import INHERITED, PARTITION_KEYS, Partition, read_partition, reader_for, wrapper_keys
@@ -57,15 +57,11 @@ def build(config: Mapping[str, Any], *, axes: AxesRules | None = None) -> optax.
             call = reader.switch(key, settings[key])
             tx = _accumulate_unfrozen(call, tx, grouped) if key == "accumulate" else wrap(tx, [call])
     for name, group in grouped.groups.items():
-        for sentence in _order_warnings(group):
-            warnings.warn(f'In group "{name}": {sentence}', SetupWarning, stacklevel=2)
+        if group.optimizer is not None:
+            optimizer = optimizer_at(group, None if group.learning_rate is None else 1e-3)
+            with jax.numpy_dtype_promotion("standard"):  # Optax's Adam cannot be traced under "strict"
+                refuse_harmful_order(optimizer, prefix=f'In group "{name}": ')
     return optax.with_extra_args_support(tx)
-
-
-def _order_warnings(group: Group) -> list[str]:
-    if group.optimizer is None:
-        return []
-    return order_warnings(optimizer_at(group, None if group.learning_rate is None else 1e-3))
 
 
 def _hoist_partition(settings: dict[str, Node]) -> dict[str, Node]:

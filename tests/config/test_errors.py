@@ -179,3 +179,17 @@ def test_any_config_builds_or_raises_a_value_error(config):
 def test_rounding_must_end_its_chain(link):
     with pytest.raises(ValueError, match=f"after {link} would undo"):
         ox.config.build({"optimizer": ["adafactor", link, {"name": "scale_by_warmup", "steps": 10}]})
+
+
+@pytest.mark.parametrize(
+    "links",
+    [
+        [{"name": "scale_by_warmup", "steps": 100}, "adam"],
+        [{"name": "accumulate", "inner": "identity", "rule": 4}, "adam"],
+        [{"name": "accumulate", "inner": "sgd", "rule": 4}, {"name": "add_decayed_weights", "weight_decay": 0.1}],
+        [{"name": "fuse", "inner": ["sgd", "kahan_summation"]}, {"name": "scale", "step_size": 0.5}],
+    ],
+)
+def test_links_in_a_harmful_order_are_refused(links):
+    with pytest.raises(ValueError, match='In group "default": .*(Put|Move) '):
+        ox.config.build({"optimizer": links, "learning_rate": 0.1})
