@@ -18,7 +18,7 @@ def equation_key(equation: Any, known: dict[Hashable, int]) -> Hashable:
         inner = settings["call_jaxpr"]
         settings = {"call_jaxpr": inner, "function": inner.jaxpr.debug_info.func_src_info}
     keys = ((key, _setting_key(value, known)) for key, value in sorted(settings.items()))
-    return equation.primitive, equation.ctx.threefry_partitionable, equation.ctx.compute_type, *keys
+    return equation.primitive, equation.ctx, *keys
 
 
 def value_key(value: Any) -> Hashable:

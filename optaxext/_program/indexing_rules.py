@@ -116,7 +116,8 @@ def run_iota(op: Op, axes: AxisMapping, block: Block, arguments: Sequence[Any]) 
 def random_mappings(op: Op) -> Iterator[AxisMapping]:
     """Partitionable Threefry hashes the key with each number's position. Other generators stay whole."""
     keys, bits = op.inputs[0], op.outputs[0]
-    is_hash = keys.aval.dtype == jax.random.key_dtype("threefry2x32") and op.equation.ctx.threefry_partitionable
+    with op.context():
+        is_hash = keys.aval.dtype == jax.random.key_dtype("threefry2x32") and jax.threefry_partitionable.value
     if is_hash and op.params.get("num_streams", 1) == 1 and op.params["bit_width"] <= 32 and bits.size <= 2**32:
         yield from ({0: axis, 1: axis} for axis in range(len(keys.shape)))
         yield from ({1: axis} for axis in range(len(keys.shape), len(bits.shape)))

@@ -79,6 +79,10 @@ def _inside_programs(op: Op, unsteady: Collection[Value]) -> list[Op]:
 def _with_decisions(policy: Any) -> Any:
     if policy in (None, jax.checkpoint_policies.nothing_saveable):
         return SAVE_DECISIONS
+    if policy is jax.checkpoint_policies.everything_saveable:
+        return policy
+    if hasattr(policy, "saveable_names"):  # `jax_remat3` may know a policy only by its class
+        return jax.checkpoint_policies.save_only_these_names(DECISION, *policy.saveable_names)
     # `save_from_both_policies` refuses one that offloads.
     return lambda *operation, **params: SAVE_DECISIONS(*operation, **params) or policy(*operation, **params)
 

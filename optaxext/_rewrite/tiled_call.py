@@ -175,6 +175,8 @@ def _without_dead_code(used: list[bool], equation: Any) -> tuple[list[bool], Any
 
 _tile_p = Primitive(versions.TILED_CALL)
 _tile_p.multiple_results = True
+# Under `jax_remat3` its program may hold high-level primitives. They are lowered with the tiles, and not before.
+_tile_p.is_high = lambda *_, **__: False  # type: ignore[method-assign]
 _tile_p.def_impl(_run_tiled)
 _tile_p.def_effectful_abstract_eval(lambda *_, jaxpr, max_bytes: (jaxpr.out_avals, jaxpr.effects))
 mlir.register_lowering(_tile_p, mlir.lower_fun(_run_tiled))
