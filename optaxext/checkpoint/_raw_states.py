@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optaxext._protocol.descriptions import _by_type, description_named, stored_name
+from optaxext._protocol.descriptions import described_types, description_named, stored_name
 from optaxext._protocol.optax_states import NOT_STATES
 from optaxext._tree.boxes import is_box
 from optaxext.checkpoint._keys import Key, Keyed, children_of, is_named_tuple
@@ -107,7 +107,7 @@ def _states_in(tree: Any) -> list[Any]:
 def _known_types() -> list[Any]:
     """An empty example of each. Of Optax's states with equal fields, Adam's and the schedule's are the usual ones."""
     usual = [optax.ScaleByAdamState, optax.ScaleByScheduleState, optax.MaskedState]
-    kinds: list[Any] = [*usual, *_by_type, *vars(optax).values()]
+    kinds: list[Any] = [*usual, *described_types(), *vars(optax).values()]
     states = [kind for kind in kinds if hasattr(kind, "_fields") and kind.__name__ not in NOT_STATES]
     return [kind._make([None] * len(kind._fields)) for kind in states]
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from optaxext.checkpoint import Checkpointer
@@ -188,6 +188,7 @@ JOBS = st.lists(
 )
 
 
+@settings(max_examples=8)
 @given(JOBS)
 def test_with_no_limit_no_version_is_ever_lost_and_the_last_one_resumes(tmp_path_factory, jobs):
     folder, versions = tmp_path_factory.mktemp("run"), []

@@ -120,7 +120,7 @@ class Run:
             assert_identical(restored, tree_of(restored["id"] if step in self.links else version))
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2, 3))])
 def test_nothing_that_is_needed_is_lost_and_all_else_is_collected(tmp_path, seed):
     rng = random.Random(seed)
     runs = [Run(tmp_path / name, rng) for name in ("one", "two")]
