@@ -16,6 +16,7 @@ warnings.simplefilter("ignore", ox.SetupWarning)  # about learning, and nothing 
 
 RATE = 1e-3
 OURS, ADAMW, OPTAX = "train_step", "optax.adamw", "optax.adafactor"
+PLAIN: dict[str, Any] = {"in_backward": False, "on_nonfinite": "propagate"}
 
 Wrapper = Callable[[Any], optax.GradientTransformation]
 
@@ -42,10 +43,10 @@ class Case:
         """Optax's optimizers get the plain step."""
         if contender == OURS:
             axes = {"layers/**": ox.Axes(stack=0)} if shape.scanned else ox.Axes()
-            tx, mode = self.ours(ox.adafactor(RATE, axes=axes)), self.in_backward
+            tx, own = self.ours(ox.adafactor(RATE, axes=axes)), {"in_backward": self.in_backward}
         else:
-            tx, mode = self.theirs({ADAMW: optax.adamw, OPTAX: optax.adafactor}[contender](RATE)), False
-        return ox.train_step(Transformer(shape).loss, tx, **{"in_backward": mode} | options), tx
+            tx, own = self.theirs({ADAMW: optax.adamw, OPTAX: optax.adafactor}[contender](RATE)), PLAIN
+        return ox.train_step(Transformer(shape).loss, tx, **own | options), tx
 
     def report(self, contender: str, shape: Shape, device: Any) -> ox.StepReport:
         (step, tx), (params, batch) = self.step(contender, shape), abstract_inputs(shape)
@@ -65,9 +66,5 @@ CASES = {
         theirs=lambda tx: optax.MultiSteps(tx, 8).gradient_transformation(),
     ),
     "adamw": Case(3.3, ours=lambda _: optax.adamw(RATE)),
-    "bfloat16": Case(
-        1.5,
-        Shape(dtype=jnp.bfloat16),
-        ours=lambda tx: optax.chain(tx, ox.stochastic_rounding()),
-    ),
+    "bfloat16": Case(1.5, Shape(dtype=jnp.bfloat16)),
 }

@@ -1,7 +1,9 @@
-"""Runs `train_step` on a Transformer: a process's real peak memory, and time beside the plain step.
+"""Runs `train_step` on a Transformer: a process's real peak memory, time beside the plain step, and the
+cost of skipping bad batches.
 
 python -m benchmarks.train_step memory
 python -m benchmarks.train_step time
+python -m benchmarks.train_step guard
 """
 
 import dataclasses
@@ -19,7 +21,7 @@ import psutil
 
 from benchmarks.common import study, timing
 from benchmarks.common.transformer import Shape, abstract_inputs
-from benchmarks.train_step.cases import ADAMW, CASES, OPTAX, OURS
+from benchmarks.train_step.cases import ADAMW, CASES, OPTAX, OURS, PLAIN
 
 QUICK = Shape(layers=4, width=128, tokens=32)
 # Timing the full model takes many minutes on a CPU. The optimizer's share of a step depends on the tokens alone.
@@ -66,7 +68,7 @@ def memory(shape: Shape) -> tuple[dict[str, Any], dict[str, bool]]:
 
 def race(name: str, shape: Shape, rounds: int) -> dict[str, Any]:
     contenders = {}
-    for title, options in {"plain": {"in_backward": False}, OURS: {}}.items():
+    for title, options in {"plain": PLAIN, OURS: {}}.items():
         (step, tx), (params, batch) = CASES[name].step(OURS, shape, **options), inputs(shape)
         contenders[title] = timing.compiled(step, params, jax.jit(tx.init)(params), batch)
     figures = timing.race(contenders, rounds)
@@ -97,13 +99,32 @@ def times(shape: Shape, rounds: int) -> tuple[dict[str, Any], dict[str, bool]]:
     return results, met | {"ten times the layers compile as quickly, within a tenth": many <= 1.1 * few}
 
 
+def guard(shape: Shape, rounds: int) -> tuple[dict[str, Any], dict[str, bool]]:
+    """The time of a step that would skip a bad batch, over that of one that would not."""
+    results = {}
+    for name in ("scanned", "adamw", "unrolled"):
+        own = dataclasses.replace(shape, scanned=name != "unrolled", layers=shape.layers // 2)
+        contenders = {}
+        for mode in ("propagate", "skip"):
+            (step, tx), (params, batch) = CASES[name].step(OURS, own, on_nonfinite=mode), inputs(own)
+            contenders[mode] = timing.compiled(step, params, jax.jit(tx.init)(params), batch)
+        figures: dict[str, Any] = timing.race(contenders, rounds)
+        without, with_guard = (figures[mode]["step_ms"] for mode in ("propagate", "skip"))
+        results[name] = {"unguarded_ms": without, "ratio": with_guard / without}
+    return results, {f"{name}: the guard adds under 2%": own["ratio"] < 1.02 for name, own in results.items()}
+
+
 def main() -> int:
     parser = study.study_parser(__doc__)
-    parser.add_argument("part", choices=["memory", "time"])
+    parser.add_argument("part", choices=["memory", "time", "guard"])
     parser.add_argument("--full", action="store_true", help="time the 24-layer model of width 1,024")
+    parser.add_argument("--tokens", type=int, help="in a step; more make the optimizer a smaller share of it")
     args = parser.parse_args()
     shape = QUICK if args.quick else Shape() if args.full or args.part == "memory" else TIMED
-    results, met = memory(shape) if args.part == "memory" else times(shape, rounds=1 if args.quick else 7)
+    if args.tokens:
+        shape = dataclasses.replace(shape, tokens=args.tokens)
+    timed = guard if args.part == "guard" else times
+    results, met = memory(shape) if args.part == "memory" else timed(shape, rounds=1 if args.quick else 7)
     for name, figures in results.items():
         print(f"{name}: " + ", ".join(f"{key} {value:,.3f}" for key, value in figures.items()))
     study.print_verdicts(met)

@@ -5,7 +5,6 @@ import contextlib
 import hashlib
 import math
 import sys
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -66,9 +65,7 @@ def finetune(options: argparse.Namespace) -> None:
 
 
 def refuse_another_run(saver: ox.checkpoint.Checkpointer, given: dict[str, Any], folder: str) -> None:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Extra entries")  # the weights and the state, which are read next
-        saved = saver.restore({"settings": given})["settings"]
+    saved = saver.restore({"settings": given})["settings"]
     if changed := [f"--{name}" for name in given if saved[name] != given[name]]:
         raise ValueError(f"{folder} holds a run with another {' and '.join(changed)}. Pass a new --checkpoints folder.")
 

@@ -60,15 +60,10 @@ def unlikely_readings(notes: Notes, shapes: Mapping[str, Any], model: InferredAx
         )
     yield from _unlikely_layouts({path: own for path, own in guessed.items() if "conv" not in path.lower()}, shapes)
     if ends := [path for path in notes.get("orthogonalised", ()) if model.roles.get(path) in _NO_HIDDEN_MATRIX]:
-        yield muon_on_ends(ends)
-
-
-def muon_on_ends(paths: Iterable[str]) -> str:
-    return (
-        f"{quote_paths(paths)}: Optax's muon orthogonalises an embedding, the output layer or a vector, which should "
-        f"go to Adam. Pass config.build {_INFER}. Or give them None in muon_weight_dimension_numbers, which is "
-        "factored: false in a config's axes."
-    )
+        yield (
+            f"{quote_paths(ends)}: Optax's muon orthogonalises an embedding, the output layer or a vector, which "
+            f"usually go to Adam. Give them None in muon_weight_dimension_numbers, or use ox.normuon with {_INFER}."
+        )
 
 
 def _is_inferred(notes: Notes, path: str) -> bool:

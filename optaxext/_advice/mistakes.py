@@ -83,7 +83,6 @@ def review(
         traced = jax.jit(lambda arrays: tx.init(leaves.only(arrays))).trace(shapes)
         tags, found = _traced_update(tx, dataclasses.replace(leaves, arrays=shapes), traced.out_info, extra)
     states, notes = list(all_states(unpack(traced.out_info))), by_topic(notes_in(traced.jaxpr))
-    found += _zero_matrices(notes, leaves.arrays)
     ours = dict(notes.get("layout", {}))  # Optax's optimizers take no axes
     for state in states:
         for topic, values in description_of(state).reports.notes(state, shapes).items():
@@ -92,6 +91,7 @@ def review(
     model = (read_model() if guesses_at_model(advised) else None) or InferredAxes({})
     found += [*unlikely_readings(advised, shapes, model), *_wastes(notes, shapes, states)]
     mistakes = (*_orders(tags, shapes), *contradicted_defaults(advised, shapes, model))
+    mistakes += tuple(_zero_matrices(notes, leaves.arrays))
     decays = {path: True for path, own in tags.items() if own & {Tag.WEIGHT, Tag.DECAYED}}
     notes["decays"] = notes.get("decays", {}) | decays
     return Review(mistakes, tuple(found), tuple(_unrounded(tags, shapes)), notes)
@@ -99,16 +99,16 @@ def review(
 
 def refuse_harmful_order(tx: optax.GradientTransformation, prefix: str = "") -> None:
     """Raises a `ValueError` for a mistake in the order of links, which shows on any parameters."""
-    if mistakes := order_warnings(tx):
-        raise ValueError(prefix + " ".join(mistakes))
-
-
-def order_warnings(tx: optax.GradientTransformation) -> list[str]:
-    probe = Leaves.of({"probe": jax.ShapeDtypeStruct((2, 2), jnp.float32), ANY_PATH: None})
-    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):  # it needs the real ones after all
+    probe, mistakes = Leaves.of({"probe": jax.ShapeDtypeStruct((2, 2), jnp.float32), ANY_PATH: None}), []
+    with (
+        contextlib.suppress(Exception),  # it needs the real parameters after all
+        warnings.catch_warnings(action="ignore"),
+        jax.numpy_dtype_promotion("standard"),
+    ):
         state = jax.eval_shape(tx.init, probe.only(probe.arrays))
-        return _orders(_traced_update(tx, probe, state, None)[0], {})
-    return []
+        mistakes = _orders(_traced_update(tx, probe, state, None)[0], {})
+    if mistakes:
+        raise ValueError(prefix + " ".join(mistakes))
 
 
 def _traced_update(
@@ -152,7 +152,7 @@ def _zero_matrices(notes: Notes, params: Mapping[str, Any]) -> Iterator[str]:
         axes = notes.get("layout", {}).get(path, Layout(leaf.ndim)).within_layer
         if len(axes) < 2 or not leaf.size or is_traced(leaf) or isinstance(leaf, jax.ShapeDtypeStruct):
             return False
-        with jax.ensure_compile_time_eval():
+        with jax.ensure_compile_time_eval(), jax.transfer_guard("allow"):
             return not jnp.any(leaf)
 
     scales = {path: least for path, least in notes.get("least_scale", {}).items() if least is not None}
@@ -160,8 +160,8 @@ def _zero_matrices(notes: Notes, params: Mapping[str, Any]) -> Iterator[str]:
     if zeros := list(filter(is_zero_matrix, zeros)):
         yield (
             f"{quote_paths(zeros)}: a matrix that starts at zero barely moves while steps are relative to its size, at "
-            f"{float(scales[zeros[0]]):g} of the rate. Pass multiply_by_parameter_scale=False "
-            "(scale_parameter=False in a preset) with a rate such as AdamW's, or give it a Group of its own."
+            f"{float(scales[zeros[0]]):g} of the rate. Use ox.adafactor(rate), under which it learns, for "
+            "all leaves or in a Group of its own. Or turn the parameter scale off, with a rate such as AdamW's."
         )
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from optaxext._program.costs import lowered_bytes, traced_bytes
+from optaxext._step.options import as_bytes
 from optaxext._step.step import MemoryLimitError, TrainStep
 from optaxext._tree.checks import check_count, check_positive, check_range, is_traced
 
@@ -112,7 +113,7 @@ class BatchSizer:
 
 
 def largest_batch(
-    step: Callable[..., Any], make_args: Callable[[int], Any], memory_limit: float, *, multiple_of: int = 1
+    step: Callable[..., Any], make_args: Callable[[int], Any], memory_limit: float | str, *, multiple_of: int = 1
 ) -> int:
     """The largest batch size at which `step` needs at most `memory_limit` bytes a device. It compiles, and never runs.
 
@@ -122,14 +123,14 @@ def largest_batch(
     ```python
     import jax, jax.numpy as jnp, optaxext as ox
 
-    size = ox.largest_batch(jnp.tanh, lambda n: (jax.ShapeDtypeStruct((n, 256), jnp.float32),), 2**20)
+    size = ox.largest_batch(jnp.tanh, lambda n: (jax.ShapeDtypeStruct((n, 256), jnp.float32),), "1MiB")
     assert size == 512
     ```
 
     Args:
         step: A function. Jit it yourself to give it donation, shardings or static arguments.
         make_args: Gives the arguments of `step` for a batch size. `jax.ShapeDtypeStruct`s allocate nothing.
-        memory_limit: In bytes.
+        memory_limit: A number of bytes, or a text such as "24GiB".
         multiple_of: Only multiples of this are tried, as a batch that is split across devices needs.
 
     Returns:
@@ -139,7 +140,7 @@ def largest_batch(
         if not callable(function):
             raise ValueError(f"{name} must be a function, got {function!r:.80}. Pass step, and lambda n: (its args).")
     _require_concrete(memory_limit=memory_limit, multiple_of=multiple_of)
-    check_positive("memory_limit", memory_limit, hint="Pass a number of bytes.")
+    memory_limit = as_bytes("memory_limit", memory_limit)
     check_count("multiple_of", multiple_of, 1)
     jitted, multiple = step if hasattr(step, "lower") else jax.jit(step), int(multiple_of)
 

@@ -91,7 +91,10 @@ def _select_jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], **_: Any)
 
 def _with_batch_first(operands: Sequence[jax.Array], axes: Sequence[int | None]) -> list[jax.Array]:
     size = next(operand.shape[axis] for operand, axis in zip(operands, axes, strict=True) if axis is not None)
-    return [batching.bdim_at_front(operand, axis, size) for operand, axis in zip(operands, axes, strict=True)]
+    arrays = []
+    for operand, axis in zip(operands, axes, strict=True):
+        arrays.append(lax.broadcast(operand, (size,)) if axis is None else jnp.moveaxis(operand, axis, 0))
+    return arrays
 
 
 def _primitive(name: str, anywhere: Any, on_cpu: Any) -> Primitive:

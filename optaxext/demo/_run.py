@@ -43,12 +43,12 @@ class Trainer:
         """Compiles a step, which the first real one reuses. A config's optimizer may need more arguments."""
         try:
             arguments = self.params, self.state, self.batch_at(0)
-            return ox.describe_step(self.train_step, *arguments, weight=1.0, flush=False).peak_bytes
+            return ox.describe_step(self.train_step, *arguments, **self._whole_batch).peak_bytes
         except (TypeError, ValueError) as error:
             raise ValueError(f"The config's optimizer cannot train the demo's model: {error}") from error
 
     def advance(self) -> float:
-        loss = self._update(weight=1.0, flush=False)
+        loss = self._update(**self._whole_batch)
         self.step += 1
         return loss
 
@@ -62,6 +62,12 @@ class Trainer:
 
     def tree(self) -> dict[str, Any]:
         return {"params": self.params, "optimizer": self.state}
+
+    @functools.cached_property
+    def _whole_batch(self) -> dict[str, Any]:
+        """The keywords of an ordinary step. Only an accumulator takes any, and `close_window` gives it others."""
+        has_accumulator = any(name.startswith("accumulate/") for name in self.metrics())
+        return {"weight": 1.0, "flush": False} if has_accumulator else {}
 
     def _update(self, **extra: Any) -> float:
         self.params, self.state, loss = self.train_step(self.params, self.state, self.batch_at(self.step), **extra)
@@ -90,7 +96,10 @@ def run(
 
         graph, params = init_model(seed=seed)
         batch_at = functools.partial(corpus.batch, seed=seed)
-        axes = ox.infer_axes(functools.partial(training.loss, graph), params, batch_at(0)) if infers else None
+        axes = ox.infer_axes(functools.partial(training.loss, graph), params, batch_at(0))
+        if not infers:
+            for path in axes:
+                axes[path] = ox.Axes()  # which keeps the leaf's role
         tx = ox.config.build(_fitted(config, steps) if fit else config, axes=axes)
         trainer = Trainer(training.make_train_step(graph, tx), batch_at, params, tx.init(params))
         peaks = {"step_bytes": trainer.peak_bytes(), "adamw_step_bytes": _adamw_peak_bytes(graph, params, batch_at(0))}

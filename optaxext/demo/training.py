@@ -26,7 +26,7 @@ def make_train_step(
 ) -> jax.stages.Wrapped:
     """`ox.train_step` for this model: a jitted `(params, state, batch, **extra) -> (params, state, loss)`.
 
-    It donates `params` and `state`, and passes `extra` on to `tx.update`.
+    It donates `params` and `state`, and passes `extra` on to `tx.update`, which must read it.
     """
     return ox.train_step(functools.partial(loss, graph), tx, in_backward=in_backward)
 

@@ -31,7 +31,11 @@ class KnownNeed:
     def lower(self, n):
         self.compiles += 1
         use = types.SimpleNamespace(
-            argument_size_in_bytes=0, output_size_in_bytes=0, alias_size_in_bytes=0, temp_size_in_bytes=self.need(n)
+            generated_code_size_in_bytes=0,
+            argument_size_in_bytes=0,
+            output_size_in_bytes=0,
+            alias_size_in_bytes=0,
+            temp_size_in_bytes=self.need(n),
         )
         return types.SimpleNamespace(compile=lambda: types.SimpleNamespace(memory_analysis=lambda: use))
 

@@ -36,7 +36,7 @@ MISTAKES = [
     (ox.adafactor(), shaped(2, 128, 128), '"w": Axes(stack=0)'),
     (ox.adafactor(), shaped(3, 128, 4, 32), "Axes(rows=1, cols=(2, 3), stack=0)"),
     (ox.adafactor(axes={"w": STACK}), shaped(3, 4, 32, 128), "Axes(rows=(1, 2), cols=3, stack=0)"),
-    (ox.adafactor(1e-4), LORA, '"b": a matrix that starts at zero'),
+    (ox.presets.optax(1e-4), LORA, '"b": a matrix that starts at zero'),
     (ADAM, HALF, "loses every update under about 0.002"),
     (ox.accumulate(BASE_FROZEN, 4), WIDE, '"w": accumulate keeps 64 bytes'),
     (optax.contrib.muon(1e-3), shaped(2, 4, 4), '"w": Optax\'s muon leaves'),
@@ -59,6 +59,7 @@ CORRECT = [
     (optax.chain(ox.accumulate(ADAM, 8), INTO_BOX), WIDE),
     (optax.chain(ox.kahan_summation(), ADAM), WIDE),
     (ox.adafactor(), HALF),
+    (ox.adafactor(1e-4), LORA),
     (ox.adafactor(axes={"w": STACK}), shaped(2, 128, 128)),
     (ox.adafactor(axes=ox.Axes(factored=False)), shaped(128, 4, 32)),
     (ox.adafactor(), shaped(3, 3, 128, 128)),
@@ -105,13 +106,24 @@ def test_the_ready_mask_counts_a_stack_of_vectors_as_a_vector():
     assert [path for path, leaf in report.leaves.items() if leaf.decays] == ["kernel"]
 
 
+def lora_loss(params, x):
+    return jnp.sum(x @ params["a"] @ params["b"] + params["bias"])
+
+
 def test_train_step_gives_the_same_warnings_once():
-    tx, params = ox.adafactor(1e-4), jax.tree.map(jnp.copy, LORA)
-    step = ox.train_step(lambda params, x: jnp.sum(x @ params["a"] @ params["b"] + params["bias"]), tx)
+    groups = {"frozen": ox.Group(None, "a"), "rest": ox.Group(ADAM)}
+    tx, params = ox.accumulate(ox.partition(groups), 2, on_nonfinite="restart"), jax.tree.map(jnp.copy, LORA)
+    step = ox.train_step(lora_loss, tx)
     with pytest.warns(ox.SetupWarning) as caught:
         params, state, _ = step(params, tx.init(params), jnp.ones((2, 8)))
     assert tuple(str(own.message) for own in caught) == ox.describe(tx, LORA).warnings
-    step(jax.tree.map(jnp.copy, LORA), state, jnp.ones((3, 8)))  # any warning is an error
+    step(params, state, jnp.ones((2, 8)))  # any warning is an error
+
+
+def test_a_matrix_of_zeros_that_a_preset_would_barely_move_is_refused():
+    tx = ox.presets.optax(1e-4)
+    with pytest.raises(ValueError, match=r'"b": a matrix that starts at zero.*ox\.adafactor'):
+        ox.train_step(lora_loss, tx)(LORA, tx.init(LORA), jnp.ones((2, 8)))
 
 
 ORDERS = [case for case in MISTAKES if any(word in case[2] for word in ("rounding", "cancels", "follows"))]

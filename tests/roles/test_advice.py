@@ -105,12 +105,9 @@ def llama(params, tokens):
     return jnp.sum(scanned(params["embed_tokens"][tokens], params["up"]) @ params["lm_head"])
 
 
-def test_a_configs_muon_warns_of_the_ends_unless_it_has_axes():
-    config, words = (
-        {"optimizer": "muon", "learning_rate": 0.1},
-        '"embed_tokens", "lm_head": Optax\'s muon orthogonalises',
-    )
-    with pytest.warns(ox.SetupWarning, match=words):
+def test_a_configs_muon_needs_axes_and_then_leaves_the_ends_to_adam():
+    config = {"optimizer": "muon", "learning_rate": 0.1}
+    with pytest.raises(ValueError, match="infer_axes"):
         ox.config.build(config).init(LLAMA)
     tx = ox.config.build(config, axes=ox.infer_axes(llama, LLAMA, TOKENS))
     assert ox.describe(tx, LLAMA).warnings == ()

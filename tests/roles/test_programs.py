@@ -384,7 +384,8 @@ def test_an_unclear_leaf_gets_the_default_and_a_warning(model, why):
     with pytest.warns(ox.SetupWarning, match=f'"embedding", "w": .*{why}') as caught:
         found = read(both, X, first=(8, 8), w=(8, 8), embedding=(8, 8))
     assert len(caught) == 1
-    assert found == {"first": ("matrix", PLAIN), "w": ("matrix", Axes()), "embedding": ("embedding", Axes())}
+    role = "unknown" if "only inside" in why else "matrix"  # whatever its name
+    assert found == {"first": ("matrix", PLAIN), "w": (role, Axes()), "embedding": (role, Axes())}
 
 
 def test_a_kernel_beside_a_product_raises_no_doubt():

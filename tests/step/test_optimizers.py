@@ -33,8 +33,8 @@ ONE_PASS = {
     "monitor, average": lambda: ox.monitor(ox.average_weights(optax.sgd(0.1)), select="**"),
     "scale_by_depth": lambda: optax.chain(optax.sgd(0.1), ox.scale_by_depth(0.5, ["embed", ("layers/**", 0)])),
     "came": lambda: ox.came(1e-2, axes=AXES),
-    "normuon": lambda: ox.normuon(1e-2, axes=AXES),
-    "sinkgd": lambda: ox.sinkgd(1e-2, axes=AXES),
+    "normuon": lambda: ox.normuon(1e-2, axes=AXES, matrices="**/kernel"),
+    "sinkgd": lambda: ox.sinkgd(1e-2, axes=AXES, matrices="**/kernel"),
     "pallas": lambda: adafactor(backend="pallas"),
     "stages": lambda: optax.chain(
         ox.scale_by_factored_moments(axes=AXES),
@@ -122,7 +122,7 @@ def test_a_global_clip_on_a_model_of_one_leaf():
     "rule", [2, ox.AngleThreshold(60.0), ox.GradientDirection(poll=1, max_batches=3), ox.NoiseScale()], ids=repr
 )
 def test_a_window_that_restarts_needs_one_pass(rule):
-    tx = ox.accumulate(optax.chain(optax.clip_by_global_norm(0.1), ox.adafactor(1e-2)), rule, on_nonfinite="restart")
+    tx = ox.accumulate(optax.chain(optax.clip_by_global_norm(0.1), adafactor()), rule, on_nonfinite="restart")
     extras = [{"weight": weight} for weight in (1.0, 2.0, 3.0, 0.0, 1.0, 2.0, 1.0)]
     plan, (_, state, _) = compare(spoiled_loss, tx, data=spoiled(1, jnp.nan, 1, jnp.inf, 1, 1, 1), extras=extras)
     assert_all_in_backward(plan)
@@ -152,7 +152,7 @@ def test_half_precision_weights_round_to_the_same_numbers(link):
     assert plan.in_backward == ("kernel",)
 
 
-@pytest.mark.parametrize("tx", [ox.adafactor(1e-2), optax.lamb(1e-2)], ids=["adafactor", "lamb"])
+@pytest.mark.parametrize("tx", [ox.adafactor(1e-2, axes=ox.Axes()), optax.lamb(1e-2)], ids=["adafactor", "lamb"])
 def test_a_statistic_across_layers_keeps_the_leaf_for_later(tx):
     plan, _ = compare(scanned_loss, tx, data=batches(2))
     assert (set(plan.after_backward), plan.in_backward) == (SCANNED, ("embed",))
