@@ -191,5 +191,5 @@ def test_rounding_must_end_its_chain(link):
     ],
 )
 def test_links_in_a_harmful_order_are_refused(links):
-    with pytest.raises(ValueError, match='In group "default": .*(Put|Move) '):
+    with pytest.raises(ValueError, match=r'In group "default": .*(Put|Move) '):
         ox.config.build({"optimizer": links, "learning_rate": 0.1})

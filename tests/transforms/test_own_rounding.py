@@ -10,6 +10,8 @@ import optax
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import optaxext as ox
 from optaxext._math.rounding import stream_key, unbiased_step
@@ -174,3 +176,45 @@ def test_rounding_needs_the_parameters_and_a_known_name():
         tx.update(ONES, tx.init(ONES))
     with pytest.raises(ValueError, match=r"rounding must be.*kahan_summation"):
         ox.adafactor(rounding="kahan")
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_sharding_changes_no_random_bit(kind):
+    sharding = NamedSharding(jax.make_mesh((4, 2), ("a", "b"), (kind, kind)), P("a", "b"))
+    tx, sharded = ox.adafactor(1e-3), jax.device_put(ONES, sharding)
+    found = jax.jit(tx.update)(sharded, tx.init(sharded), sharded)[0]
+    assert found["w"].sharding.is_equivalent_to(sharding, 2)
+    assert_equal(found, jax.jit(tx.update)(ONES, tx.init(ONES), ONES)[0])
+
+
+def test_replicas_under_shard_map_round_alike():
+    tx, mesh = (
+        ox.skip_spikes(ox.adafactor(1e-3)),
+        jax.make_mesh((2,), ("a",), (AxisType.Auto,), devices=jax.devices()[:2]),
+    )
+
+    def update(params):
+        return tx.update(params, tx.init(params), params)[0]
+
+    assert_equal(jax.jit(jax.shard_map(update, mesh=mesh, in_specs=P(), out_specs=P()))(ONES), jax.jit(update)(ONES))
+
+
+def test_the_derivative_of_a_rounded_update_is_that_of_its_expectation():
+    def mean_update(rate):
+        tx = ox.adafactor(rate)
+        return tx.update(ONES, tx.init(ONES), ONES)[0]["w"].mean()
+
+    assert jax.jit(jax.grad(mean_update))(1e-3) == pytest.approx(-1, rel=1e-4)
+
+
+@pytest.mark.lenient
+@pytest.mark.parametrize("scale", [0.0, 0.3])
+def test_train_step_takes_the_plain_loops_steps_a_layer_at_a_time(scale):
+    def loss(params, x):
+        return jnp.mean(jax.lax.scan(lambda x, kernel: (x + jnp.tanh(x @ kernel), None), x, params)[0] ** 2)
+
+    params, x = random_tree((3, 8, 8), scale=scale, dtype=jnp.bfloat16), random_tree((4, 8))
+    tx = ox.adafactor(1e-3, axes=ox.Axes(stack=0))
+    updates = jax.jit(tx.update)(jax.grad(loss)(params, x), tx.init(params), params)[0]
+    step = ox.train_step(loss, tx, in_backward=True, donate=False)
+    assert_equal(step(params, tx.init(params), x)[0], optax.apply_updates(params, updates))
