@@ -252,7 +252,7 @@ def _ends_ties(graph: Graph, op: Op) -> bool:
 
 
 def _is_log_of_sum(graph: Graph, value: Value) -> bool:
-    names = []
+    names: list[str] = []
     while len(names) < 3 and (op := graph.producers.get(origin_of(graph, value))) is not None and op.inputs:
         names.append(op.name)
         value = op.inputs[0]

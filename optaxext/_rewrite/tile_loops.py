@@ -21,6 +21,7 @@ from optaxext._program.graph import Graph, Op, Value
 from optaxext._program.marks import Label, mark
 from optaxext._program.slicing import Slicing, run_block
 from optaxext._rewrite.xla.waiting import filled_after
+from optaxext._rewrite.xla.wide_sums import widen_on_cpu
 
 Retile = Callable[[Graph], Graph]
 
@@ -141,7 +142,7 @@ class TileLoop:
                 *(part(*each) for each in self.parts),
             ]
             tile = Graph.traced(lambda at, *parts: self._tile(Block(at, size, self.units, self.shards), *parts), inputs)
-        return self.retile(tile) if self.is_too_large else tile
+        return widen_on_cpu(self.retile(tile) if self.is_too_large else tile)
 
     def _run(self, inputs: Sequence[Value], tiles: Mapping[int, Graph], *arguments: Any) -> list[Any]:
         try:

@@ -70,6 +70,17 @@ def test_a_block_is_read_and_written_at_its_own_entries(shards, start, size):
     assert_same(block.write(jnp.asarray(array), -jnp.asarray(own), 1), np.where(np.isin(array, own), -array, array))
 
 
+@given(st.sampled_from(["int8", "uint8", "int16", "uint16", "uint32"]), st.sampled_from(["clip", "fill"]), st.data())
+def test_a_block_of_a_table_finds_indices_of_any_type(dtype, mode, data):
+    limits, table = np.iinfo(dtype), np.arange(1, 257, dtype=np.float32)
+    numbers = st.integers(0, limits.max) | st.just(limits.max)
+    indices = np.array(data.draw(st.lists(numbers, min_size=3, max_size=3)), dtype)
+    ((op, (_, starts)),) = uses_of("gather", lambda *both: jnp.take(*both, mode=mode, fill_value=-1), table, indices)
+    blocks = [Block(jnp.int32(start), 1, 2) for start in (0, 1)]
+    found = sum(run_block(op, find_slicing(op, {0: 0}), each, [each.read(table, 0), starts])[0] for each in blocks)
+    assert_same(found, np.where(indices.astype(int) < 256, indices + 1.0, 256 if mode == "clip" else -1))
+
+
 def test_every_rule_has_an_example():
     tested_elsewhere = {calls.KERNEL, "optaxext_nan_if_nonfinite", "optaxext_old_if_nan"}
     assert (EXAMPLES.keys() | COLLECTIVES.keys()) - tested_elsewhere == RULES.keys() - tested_elsewhere

@@ -105,7 +105,13 @@ def test_the_backward_pass_of_tiles_follows_the_forward_one(name, noisy_tiles):
 POLICIES = jax.checkpoint_policies
 
 
-@pytest.mark.parametrize("policy", [None, POLICIES.save_only_these_names("other"), POLICIES.dots_saveable])
+# Under its flag `jax_remat3`, JAX 0.10 ignores a policy that is a function, and cannot batch a checkpoint's name.
+early_remat3 = pytest.mark.skipif(jax.__version_info__ < (0, 11) and jax.config.jax_remat3, reason="JAX lacks this.")
+
+
+@pytest.mark.parametrize(
+    "policy", [None, POLICIES.save_only_these_names("other"), pytest.param(POLICIES.dots_saveable, marks=early_remat3)]
+)
 def test_a_users_checkpoint_under_tiles_follows_the_forward_pass(policy, noisy_tiles):
     def loss(gains, x):
         return jnp.sum(gains * jnp.floor(x @ jnp.full((WIDTH, WORDS), 1 / WIDTH)))
@@ -232,6 +238,7 @@ def test_a_maximum_stores_only_bits(rows):
     assert grad.lower(head, x).compile().memory_analysis().temp_size_in_bytes < 4 * rows * rows / 8
 
 
+@early_remat3
 @pytest.mark.parametrize("name", slow_but(["max", "top-k mask", "argsort", "own rounding"], "max"))
 def test_stored_decisions_compose_with_vmap_and_second_derivatives(name):
     loss, params = loss_with(name)

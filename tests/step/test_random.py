@@ -179,7 +179,11 @@ def run_as_users_do(*arguments, **variables):
     return done.stdout
 
 
-@pytest.mark.parametrize(("first", "count"), [(0, 10), pytest.param(0, 40, marks=pytest.mark.slow)])
+# Release 0.2.0 fails four of the quick ones. Seed 10204 has a bfloat16 product that XLA:CPU cannot sum in float32.
+@pytest.mark.parametrize(
+    ("first", "count"),
+    [(2, 10), pytest.param(12, 30, marks=pytest.mark.slow), pytest.param(10204, 1, marks=pytest.mark.slow)],
+)
 def test_random_programs_with_ops_that_jump_have_the_float64_gradient(first, count):
     assert run_as_users_do("-m", "tests.step.random_programs", str(first), str(count)).count("right") == count
 

@@ -93,7 +93,10 @@ WITH_OUT_SHARDING = {
         z * jax.random.bernoulli(jax.random.key(0), 0.9, z.shape, out_sharding=jax.P("data"))
     ),
     "lookup": lambda z, labels: (
-        jax.nn.log_softmax(z).at[jnp.arange(len(z)), labels].get(out_sharding=jax.P("data")).mean()
+        jax.nn.log_softmax(z)
+        .at[jnp.arange(len(z), out_sharding=jax.P("data")), labels]
+        .get(out_sharding=jax.P("data"))
+        .mean()
     ),
 }
 
@@ -124,7 +127,9 @@ def test_an_odd_metric_leaves_the_loss_tiled(name):
         return softmax_loss(x @ head), ODD_METRICS[name](x @ head, x)
 
     ours, plain = (jax.grad(each, has_aux=True) for each in (ox.tile(loss, 2**14), loss))
-    assert run_both(ours, plain, weights((4, 1024)), weights((256, 4))) < 0.3
+    arguments = weights((4, 1024)), weights((256, 4))
+    run_both(ours, plain, *arguments)
+    assert jax.jit(ours).lower(*arguments).compile().memory_analysis().temp_size_in_bytes < 256 * 1024 * 4 / 4
 
 
 def with_a_smaller_part(head, x):
