@@ -22,8 +22,8 @@ AXES = {"layers": ox.Axes(stack=0, min_size=4), "**": ox.Axes(min_size=4)}
 SETTINGS = {
     "adafactor": {"b2": 0.99, "momentum": 0.9, "dtype_momentum": "int8"},
     "came": {"b3": 0.9, "dtype_momentum": "int8"},
-    "normuon": {"dtype_momentum": "int8"},
-    "sinkgd": {},
+    "normuon": {"dtype_momentum": "int8", "matrices": "**"},
+    "sinkgd": {"matrices": "**"},
 }
 PARAMS = random_tree(SHAPES)
 GRADIENTS = gradients_like(PARAMS, 3)
@@ -31,8 +31,8 @@ GRADIENTS = gradients_like(PARAMS, 3)
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("name", SETTINGS)]
 
 
-def optimizer(name, learning_rate=1e-2):
-    return getattr(ox, name)(learning_rate, weight_decay=0.1, axes=AXES, **SETTINGS[name])
+def optimizer(name, learning_rate=1e-2, **options):
+    return getattr(ox, name)(learning_rate, weight_decay=0.1, axes=AXES, **SETTINGS[name], **options)
 
 
 def run(tx, params, state, gradients):
@@ -108,7 +108,7 @@ def test_a_configured_run_resumes_from_a_checkpoint(name, tmp_path):
 
 
 def test_bfloat16_leaves_get_the_updates_of_their_float32_values(name):
-    tx, narrow = optimizer(name), jax.tree.map(lambda leaf: leaf.astype(jnp.bfloat16), PARAMS["layers"])
+    tx, narrow = optimizer(name, rounding=None), jax.tree.map(lambda leaf: leaf.astype(jnp.bfloat16), PARAMS["layers"])
     first = jax.jit(lambda leaf: tx.update({"layers": leaf}, tx.init({"layers": leaf}), {"layers": leaf})[0])
     assert_close(first(narrow), first(narrow.astype(jnp.float32)), atol=1e-6)
 
