@@ -254,7 +254,8 @@ def test_the_library_runs_without_flax_and_tqdm(tmp_path):
             if module.name not in ("demo", "nnx"):
                 importlib.import_module(f"optaxext.{module.name}")
         params = {"kernel": jnp.ones((4, 4))}
-        tx = ox.monitor(ox.config.build({"optimizer": {"name": "normuon", "matrices": "**"}, "learning_rate": 0.1, "clip_norm": 1}))
+        normuon = {"name": "normuon", "matrices": "**"}
+        tx = ox.monitor(ox.config.build({"optimizer": normuon, "learning_rate": 0.1, "clip_norm": 1}))
         step = ox.train_step(lambda params: jnp.sum(params["kernel"] ** 2), tx)
         params, state, loss = step(params, tx.init(params))
         assert loss == 16 and ox.describe(tx, params).param_count == 16

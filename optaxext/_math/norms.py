@@ -21,10 +21,18 @@ def rms(x: jax.Array, axes: tuple[int, ...], factors: tuple[jax.Array, ...] = ()
 
 def parameter_scale(param: jax.Array, min_scale: jax.Array, axes: tuple[int, ...]) -> jax.Array:
     """max(min_scale, rms(param)) over `axes`."""
+    return parameter_scale_and_is_zero(param, min_scale, axes)[0]
+
+
+def parameter_scale_and_is_zero(
+    param: jax.Array, min_scale: jax.Array, axes: tuple[int, ...]
+) -> tuple[jax.Array, jax.Array]:
+    """The same, and whether `param` is all zero there. A comparison after the root would cost `train_step` a read."""
     squares = mean_over(abs_square(*read_apart(Reader.ROWS, param)), axes)
+    is_zero = squares == 0
     # The bound applies to the root, since the square of a `min_scale` such as 1e-30 underflows.
-    root = jnp.where(squares == 0, 0.0, safe.sqrt(jnp.minimum(squares, jnp.finfo(squares.dtype).max)))
-    return jnp.maximum(root, jnp.asarray(min_scale, squares.dtype))
+    root = jnp.where(is_zero, 0.0, safe.sqrt(jnp.minimum(squares, jnp.finfo(squares.dtype).max)))
+    return jnp.maximum(root, jnp.asarray(min_scale, squares.dtype)), is_zero
 
 
 def global_norm(arrays: Sequence[jax.Array], factors: tuple[jax.Array, ...] = ()) -> jax.Array:

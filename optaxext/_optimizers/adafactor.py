@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from optaxext import schedules
 from optaxext._links.factored_moments import Decay, FactoredMomentsState, checked_decay, divide_by_moments, moment_slots
-from optaxext._math.norms import parameter_scale
+from optaxext._math.norms import parameter_scale_and_is_zero
 from optaxext._math.reads import scale, spread
 from optaxext._math.statistics import Normalizer
 from optaxext._optimizers import zero_start
@@ -253,12 +253,12 @@ def _rule(step: Step[_Settings]) -> Any:
         numbers = numbers._replace(floor=jnp.asarray(jnp.finfo(rate.dtype).eps))
     size = rate
     if min_scale is not None:
-        rms = parameter_scale(stored_param(step), jnp.zeros_like(min_scale), layout.within_layer)
+        rms, is_zero = parameter_scale_and_is_zero(stored_param(step), min_scale, layout.within_layer)
         if variant.lifts_zero_matrices and smaller_side(leaf) > 1:
-            was_zero = zero_start.has_been_zero(slots, leaf) | (rms == 0)
+            was_zero = zero_start.has_been_zero(slots, leaf) | is_zero
             numbers = numbers._replace(sign=jnp.where(was_zero, -1, 1))
             rms = jnp.where(was_zero, jnp.maximum(rms, zero_start.least_scale(leaf)), rms)
-        size = rate * jnp.maximum(rms, min_scale.astype(rms.dtype))
+        size = rate * rms
     descent = size if variant.maximize else -size
     if momentum is None:
         update, new = divide_by_moments(grad, slots, leaf, numbers, descent, variant.backend)
