@@ -15,6 +15,7 @@ from optaxext._protocol.wrapping import as_transformation
 from optaxext._roles.flat import Flat
 from optaxext._step import train_step as functional
 from optaxext._step.arguments import Adapter, Static, StepCall
+from optaxext._step.guards import typed_like
 from optaxext._step.nnx_objects import is_object
 from optaxext._step.options import Options
 from optaxext._step.step import TrainStep
@@ -253,7 +254,7 @@ def _unspoiled(box: Any, old: Any, new: Any, loss: jax.Array) -> Any:
     if not is_alike or isinstance(box, nnx.metrics.MetricState):
         return new
     is_bad = ~jnp.isfinite(new) if isinstance(box, nnx.BatchStat) else jnp.isnan(new)
-    return jnp.where(is_bad | ~jnp.isfinite(loss), old, new)
+    return jnp.where(is_bad | ~jnp.isfinite(loss), typed_like(new, old), new)
 
 
 def _changed(graph: Graph, arguments: Any, results: Any) -> list[int]:

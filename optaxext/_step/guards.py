@@ -33,9 +33,20 @@ def nan_if_nonfinite(gradient: jax.Array, is_loss_finite: jax.Array) -> Any:
 
 def old_if_nan(new: jax.Array, old: jax.Array, weight: jax.Array | None = None) -> Any:
     """`new`, with the entries of `old` in place of NaNs. `weight` is a new weight that is made from `old` too."""
+    old = typed_like(new, old)
     if weight is None or new.size < LEAST_STORED:
         return _old_if_nan(new, old)
     return _old_if_nan_p.bind(new, make_varying(old, varying_axes(new)), weight, shape=new.shape)
+
+
+def typed_like(new: jax.Array, old: Any) -> Any:
+    """`old` with the dtype and the explicit sharding of `new`, so that a select can take both."""
+    wanted, given = jax.typeof(new), jax.typeof(old)
+    if given.dtype != wanted.dtype:
+        old = jnp.asarray(old, wanted.dtype)
+    if given.sharding.spec != wanted.sharding.spec:
+        old = jax.sharding.reshard(old, wanted.sharding)
+    return old
 
 
 def after_written_weights(graph: Graph) -> Graph:

@@ -92,7 +92,7 @@ def _without_nans(graph: Graph, olds: Sequence[Any], weight_count: int) -> Graph
 
 def _guard(new: Value, old: Value, weight: Value | None = None) -> Op:
     def run(new: jax.Array, old: jax.Array, *weight: jax.Array) -> list[Any]:
-        kept = old_if_nan(on_device(new), jnp.asarray(on_device(old), new.dtype), *weight)
+        kept = old_if_nan(on_device(new), on_device(old), *weight)
         return [placed_like(new, kept)]
 
     return Op("guard", (new, old) if weight is None else (new, old, weight), (new.fresh(),), run)

@@ -32,6 +32,10 @@ class KnownNeed:
         self.compiles += 1
         use = types.SimpleNamespace(
             generated_code_size_in_bytes=0,
+            host_argument_size_in_bytes=0,
+            host_output_size_in_bytes=0,
+            host_alias_size_in_bytes=0,
+            host_temp_size_in_bytes=0,
             argument_size_in_bytes=0,
             output_size_in_bytes=0,
             alias_size_in_bytes=0,
@@ -156,8 +160,8 @@ def test_a_program_that_the_compiler_refuses_for_its_size_does_not_fit():
         ((jnp.negative, rows, 100), "Even a batch of 1 needs 2,048 bytes"),
         ((jnp.negative, lambda n: rows(4), 2**20), "whatever the batch size"),
         ((jnp.negative, rows(4), 2**20), "make_args must be a function"),
-        ((jnp.negative, rows, "16GB"), "memory_limit must be a number"),
-        ((jnp.negative, rows, math.inf), "memory_limit must lie"),
+        ((jnp.negative, rows, "much"), "memory_limit must be a size"),
+        ((jnp.negative, rows, math.inf), "memory_limit must be a size"),
     ],
 )
 def test_largest_batch_says_why_there_is_no_answer(arguments, message):

@@ -32,6 +32,7 @@ from tests.step.tools import (
 from tests.transformations import TRANSFORMATIONS
 
 TOKENS = batches(1)[0][0]
+KEEPING_STEP = functools.partial(ox.train_step, donate=False)
 OPTIMIZERS = {
     "adamw": lambda: optax.adamw(1e-2, weight_decay=0.1),
     "adafactor": lambda: adafactor(momentum=0.9, weight_decay=0.1),
@@ -131,8 +132,6 @@ def test_large_leaves_are_skipped_too_under_vmap_and_differentiation():
     def loss(kernel, x):
         return jnp.sum(jnp.tanh(x @ kernel))
 
-    ours = functools.partial(ox.train_step, donate=False)
-
     def moments(make_step, x):
         new, state, _ = make_step(loss, tx)(kernel, tx.init(kernel), x)
         return new, state[0].mu, state[0].nu
@@ -140,10 +139,10 @@ def test_large_leaves_are_skipped_too_under_vmap_and_differentiation():
     good = weights((2, 128), seed=1)
     bad = good.at[0, 0].set(np.inf)  # the loss stays finite
     still = kernel, jnp.zeros_like(kernel), jnp.zeros_like(kernel)
-    assert_equal(moments(ours, bad), still)
-    both = jax.vmap(lambda x: moments(ours, x))(jnp.stack([bad, good]))
+    assert_equal(moments(KEEPING_STEP, bad), still)
+    both = jax.vmap(lambda x: moments(KEEPING_STEP, x))(jnp.stack([bad, good]))
     assert_close(both, jax.tree.map(lambda *own: jnp.stack(own), still, moments(plain_step, good)), atol=1e-5)
-    slopes = [jax.grad(lambda x, own=own: moments(own, x)[1].sum())(good) for own in (ours, plain_step)]
+    slopes = [jax.grad(lambda x, own=own: moments(own, x)[1].sum())(good) for own in (KEEPING_STEP, plain_step)]
     assert_close(*slopes, atol=1e-4)
 
 
@@ -255,3 +254,30 @@ def test_a_bad_batch_leaves_batch_statistics_alone_and_dropout_goes_on():
     assert jax.tree.leaves(values(nnx.RngCount)) == [2]
     assert np.isfinite(step(model, optimizer, x))
     assert not np.array_equal(model.layers[1].mean[...], before["layers"][1]["mean"].get_value())
+
+
+@pytest.mark.parametrize("name", slow_but(["optax's adafactor", "adamw"], "optax's adafactor"))
+def test_the_guard_takes_a_state_that_is_sharded_otherwise_than_its_next_value(name):
+    def loss(kernel, x):
+        return jnp.sum(jnp.sin(kernel) * x)
+
+    tx, kernel = OPTIMIZERS[name](), weights((128, 128))
+    expected, state = plain_step(loss, tx)(kernel, tx.init(kernel), 1.0)[0], tx.init(kernel)
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), axis_types=(jax.sharding.AxisType.Explicit,))):
+        step, kernel = ox.train_step(loss, tx), jax.device_put(kernel, jax.P("data"))
+        state = jax.device_put(state, jax.P())
+        with warnings.catch_warnings(action="ignore"):  # such a state cannot be donated
+            kernel, state, _ = step(kernel, state, 1.0)
+            kernel, state, _ = step(kernel, state, np.inf)
+    assert_close(kernel, expected, atol=1e-6)
+
+
+def test_complex_and_weakly_typed_leaves_keep_their_types():
+    tx, params = optax.sgd(0.1, momentum=0.5), {"complex": jnp.ones(2**13, jnp.complex64), "weak": jnp.asarray(1.0)}
+
+    def loss(params, factor):
+        return factor * (jnp.sum(jnp.abs(params["complex"])) + params["weak"])
+
+    ours, plain = (make(loss, tx)(params, tx.init(params), np.nan) for make in (KEEPING_STEP, plain_step))
+    assert jax.tree.map(jax.typeof, ours) == jax.tree.map(jax.typeof, plain)
+    assert_equal(ours[0], params)

@@ -19,6 +19,7 @@ from tests.step.tools import (
     loss_of,
     scan,
     scanned_loss,
+    score,
     slow_but,
     weights,
 )
@@ -88,7 +89,9 @@ def test_one_pass_suffices(name):
 
 @pytest.mark.parametrize("name", slow_but(TWO_PASSES, "spikes, clip", "accumulate"))
 def test_a_figure_of_the_whole_gradient_takes_a_second_pass(name):
-    plan, _ = compare(spoiled_loss, TWO_PASSES[name](), data=spoiled(1, 1, 1e20, 1, jnp.nan), in_backward=True)
+    mode = "propagate" if name in ("optax's clip", "our clip") else "skip"  # the others have a guard
+    data = spoiled(1, 1, 1e20, 1, jnp.nan)
+    plan, _ = compare(spoiled_loss, TWO_PASSES[name](), data=data, in_backward=True, on_nonfinite=mode)
     assert_all_in_backward(plan, passes=2)
 
 
@@ -107,6 +110,15 @@ def test_no_layer_moves_on_a_dropped_step():
 def test_a_figure_of_a_clipped_gradient_takes_a_third_pass():
     tx = optax.chain(optax.clip_by_global_norm(0.1), optax.apply_if_finite(optax.sgd(1.0), 3))
     assert_all_in_backward(compare(scanned_loss, tx, in_backward=True)[0], passes=3)
+
+
+def test_a_loop_that_only_the_value_of_the_loss_needs_comes_before_both_passes():
+    def chunked(params, tokens):
+        x = scan(params["embed"][tokens], params["layers"])
+        chunks = x.reshape(2, -1, x.shape[-1]), tokens.reshape(2, -1)
+        return jax.lax.map(jax.checkpoint(lambda chunk: score(chunk[0], params["embed"], chunk[1])), chunks).mean()
+
+    assert_all_in_backward(compare(chunked, TWO_PASSES["optax's clip"](), in_backward=True)[0], passes=2)
 
 
 def test_a_global_clip_on_a_model_of_one_leaf():
@@ -167,7 +179,10 @@ def test_leaves_of_one_loop_may_differ():
 
 
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
-def test_every_transformation_gives_the_plain_result(name):
+def test_every_transformation_gives_the_plain_result(name, monkeypatch):
+    # Some of them have no axes for this stack, and must still be rewritten correctly.
+    monkeypatch.setattr("optaxext._advice.mistakes.contradicted_defaults", lambda *_: ())
+
     def loss(params, tokens):
         return (
             scanned_loss({"embed": params["first"]["kernel"], "layers": params["second"]}, tokens + 0)
