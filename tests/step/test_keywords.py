@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from flax import nnx
 
 import optaxext as ox
 
@@ -83,16 +82,6 @@ def test_an_optimizer_need_not_accept_the_keywords_of_the_loss():
     strict = optax.GradientTransformationExtraArgs(lambda params: (), update)
     assert run(loss, strict, weights=MASK, rate=0.5) == ([0.5, 1], 1)
     assert run(loss, ox.accumulate(SGD, 2), weights=MASK, weight=3.0, flush=True) == ([0, 1], 1)
-
-
-def test_keywords_under_nnx():
-    model = nnx.Dict(w=nnx.Param(jnp.ones(2)))
-    optimizer = nnx.Optimizer(model, scaled_by("rate"), wrt=nnx.Param)
-    step = ox.nnx.train_step(lambda model, x, mask=None: named(model["w"][...], x, mask))
-    assert step(model, optimizer, X, mask=MASK, rate=0.5) == 1
-    assert model["w"][...].tolist() == [0.5, 1]
-    with pytest.raises(TypeError, match="got masks="):
-        step(model, optimizer, X, masks=MASK, rate=0.5)
 
 
 def test_a_static_argument_that_the_loss_does_not_have_is_refused():

@@ -6,7 +6,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from flax.training.train_state import TrainState
 from hypothesis import given
 from hypothesis import strategies as st
@@ -93,19 +92,6 @@ def test_a_chain_rounds_only_once():
 )
 def test_what_rounds_by_itself_gives_the_plain_loops_bits(tx):
     assert_equal(trained(tx), trained(tx, make_step=plain_step))
-
-
-def test_each_group_is_rounded_or_left_frozen_under_nnx():
-    model = nnx.Dict({name: nnx.Param(jnp.ones(2048, jnp.bfloat16)) for name in ("frozen", "kahan", "plain")})
-    kahan = optax.chain(optax.sgd(1e-3), ox.kahan_summation())
-    groups = {"frozen": ox.Group(None, "frozen"), "kahan": ox.Group(kahan, "kahan"), "rest": ox.Group(optax.sgd(1e-3))}
-    optimizer = nnx.Optimizer(model, ox.partition(groups), wrt=nnx.Param)
-    step = ox.nnx.train_step(lambda model: sum(jnp.sum(own[...].astype(jnp.float32)) for own in model.values()))
-    for _ in range(STEPS):
-        step(model, optimizer)
-    frozen, kahan, plain = (np.asarray(model[name][...], np.float64) for name in ("frozen", "kahan", "plain"))
-    assert (frozen.min(), np.ptp(kahan)) == (1, 0)
-    assert [kahan.mean(), plain.mean()] == pytest.approx([0.9, 0.9], abs=2.0**-8)
 
 
 def test_second_moments_in_float16_are_refused_and_the_remedy_learns():

@@ -10,7 +10,8 @@ import pytest
 from flax import nnx
 
 import optaxext as ox
-from tests.helpers import assert_close
+from tests.helpers import assert_close, assert_equal, random_tree
+from tests.step import test_keywords as keywords
 from tests.step.tools import LAYERS, WIDTH, adafactor, assert_all_in_backward, compare, weights
 
 pytestmark = pytest.mark.slow
@@ -297,3 +298,44 @@ def test_tile_leaves_the_weights_that_a_scan_passes_through_as_they_are():
     ox.tile(squared, 64)(model, np.ones((6, WIDTH), "f"))
     assert model.layers.layers[0].kernel.get_raw_value() is kernel
     assert model.layers.layers[1].rngs.count[...].tolist() == [1] * LAYERS
+
+
+def test_a_bad_batch_leaves_batch_statistics_alone_and_dropout_goes_on():
+    rngs, x = nnx.Rngs(0), random_tree((8, 4), 0, 0.4)
+    model = nnx.Sequential(nnx.Linear(4, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs), nnx.Dropout(0.1, rngs=rngs))
+    optimizer = nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
+    step = ox.nnx.train_step(lambda model, x: jnp.mean((model(x) - 1) ** 2))
+
+    def values(kind):
+        return jax.tree.map(np.array, nnx.state(model, kind))
+
+    step(model, optimizer, x)
+    before = values((nnx.Param, nnx.BatchStat))
+    assert np.isnan(step(model, optimizer, x.at[0, 0].set(np.inf)))
+    assert_equal(values((nnx.Param, nnx.BatchStat)), before)
+    assert jax.tree.leaves(values(nnx.RngCount)) == [2]
+    assert np.isfinite(step(model, optimizer, x))
+    assert not np.array_equal(model.layers[1].mean[...], before["layers"][1]["mean"].get_value())
+
+
+def test_keywords_reach_the_loss_and_the_optimizer():
+    model = nnx.Dict(w=nnx.Param(jnp.ones(2)))
+    optimizer = nnx.Optimizer(model, keywords.scaled_by("rate"), wrt=nnx.Param)
+    step = ox.nnx.train_step(lambda model, x, mask=None: keywords.named(model["w"][...], x, mask))
+    assert step(model, optimizer, keywords.X, mask=keywords.MASK, rate=0.5) == 1
+    assert model["w"][...].tolist() == [0.5, 1]
+    with pytest.raises(TypeError, match="got masks="):
+        step(model, optimizer, keywords.X, masks=keywords.MASK, rate=0.5)
+
+
+def test_each_group_is_rounded_or_left_frozen():
+    model = nnx.Dict({name: nnx.Param(jnp.ones(2048, jnp.bfloat16)) for name in ("frozen", "kahan", "plain")})
+    kahan = optax.chain(optax.sgd(1e-3), ox.kahan_summation())
+    groups = {"frozen": ox.Group(None, "frozen"), "kahan": ox.Group(kahan, "kahan"), "rest": ox.Group(optax.sgd(1e-3))}
+    optimizer = nnx.Optimizer(model, ox.partition(groups), wrt=nnx.Param)
+    step = ox.nnx.train_step(lambda model: sum(jnp.sum(own[...].astype(jnp.float32)) for own in model.values()))
+    for _ in range(100):
+        step(model, optimizer)
+    frozen, kahan, plain = (np.asarray(model[name][...], np.float64) for name in ("frozen", "kahan", "plain"))
+    assert (frozen.min(), np.ptp(kahan)) == (1, 0)
+    assert [kahan.mean(), plain.mean()] == pytest.approx([0.9, 0.9], abs=2.0**-8)

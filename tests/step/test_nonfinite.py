@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -236,24 +235,6 @@ def test_the_guard_adds_no_transfer_of_offloaded_state():
         return sum(equation.primitive.name == "device_put" for equation in equations_in(traced.jaxpr))
 
     assert transfers("skip") == transfers("propagate") > 0
-
-
-def test_a_bad_batch_leaves_batch_statistics_alone_and_dropout_goes_on():
-    rngs, x = nnx.Rngs(0), weights((8, 4))
-    model = nnx.Sequential(nnx.Linear(4, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs), nnx.Dropout(0.1, rngs=rngs))
-    optimizer = nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
-    step = ox.nnx.train_step(lambda model, x: jnp.mean((model(x) - 1) ** 2))
-
-    def values(kind):
-        return jax.tree.map(np.array, nnx.state(model, kind))
-
-    step(model, optimizer, x)
-    before = values((nnx.Param, nnx.BatchStat))
-    assert np.isnan(step(model, optimizer, x.at[0, 0].set(np.inf)))
-    assert_equal(values((nnx.Param, nnx.BatchStat)), before)
-    assert jax.tree.leaves(values(nnx.RngCount)) == [2]
-    assert np.isfinite(step(model, optimizer, x))
-    assert not np.array_equal(model.layers[1].mean[...], before["layers"][1]["mean"].get_value())
 
 
 @pytest.mark.parametrize("name", slow_but(["optax's adafactor", "adamw"], "optax's adafactor"))
