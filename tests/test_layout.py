@@ -17,6 +17,7 @@ LAYERS = [
     {"__init__", "config", "checkpoint", "interop", "nnx", "plot"},
     {"_inspect"},
     {"_step"},
+    {"_plan"},
     {"_attention", "_rewrite", "_roles"},
     {"_advice"},
     {"presets", "extend"},

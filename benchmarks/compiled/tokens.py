@@ -37,6 +37,11 @@ _LONG = {"sequences": 1, "length": 16_384}
 ROWS = {
     "expert": Row(_EXPERT, ADAMW),
     "18": Row(_UNMODIFIED.but(limit=18 * GIB), target=7800),
+    "17.5": Row(_UNMODIFIED.but(limit=17.5 * GIB), target=7800),
+    "24": Row(_UNMODIFIED.but(limit=24 * GIB), target=8400),
+    "40": Row(_UNMODIFIED.but(limit=40 * GIB), target=9000),
+    "24-clip": Row(_UNMODIFIED.but(limit=24 * GIB, clip=True), target=5400),
+    "75-clip": Row(_UNMODIFIED.but(limit=75 * GIB, clip=True), target=8700),
     "expert-long": Row(_EXPERT.but(**_LONG), ADAMW),
     "24-long": Row(_UNMODIFIED.but(**_LONG, limit=24 * GIB), target=5100),
 }
@@ -51,6 +56,7 @@ def measure(row: Row) -> dict[str, Any]:
         "peak_gib": round(report.peak_bytes / GIB, 2),
         "estimated_tokens_a_second": round(row.case.sequences * row.case.length / seconds.total()),
         "estimated_ms": {kind: round(1e3 * own) for kind, own in seconds.items()},
+        "report_ms": round(1e3 * report.seconds),
         "kernels": [site.kernel for site in report.attention],
         "measures": report.measures,
     }

@@ -1,6 +1,6 @@
 """Runs unmodified language models under a `memory_limit`, beside the same models with remat by hand.
 
-python -m benchmarks.memory_limit time       a step's time at ever smaller limits, and its picture
+python -m benchmarks.memory_limit time       three models' time against the limit, beside policies by hand
 python -m benchmarks.memory_limit planning   the CPU seconds of planning and compiling, beside the plain step's
 python -m benchmarks.memory_limit process    a real process's peak on the CPU
 python -m benchmarks.memory_limit device     Llama 3.1 8B's shapes on a real accelerator
@@ -13,7 +13,6 @@ import resource
 import statistics
 import sys
 import time
-import timeit
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -23,8 +22,9 @@ import jax
 import psutil
 
 import optaxext as ox
-from benchmarks.common import study, timing
+from benchmarks.common import study
 from benchmarks.language_models import Decoder
+from benchmarks.memory_limit import against_policies
 from benchmarks.memory_limit.cases import BY_HAND, CASES, GIB, LIMITED, OPTAX, PEERS, Case
 
 MIB = 2**20
@@ -46,45 +46,6 @@ def _by_hand(case: Case) -> ox.StepReport:
     return ox.describe_step(case.step(BY_HAND), *case.abstract_arguments(BY_HAND))
 
 
-def times(case: Case, is_quick: bool) -> Figures:
-    cases = {BY_HAND: (case, BY_HAND)}
-    cases |= {
-        f"{share:.2f}": (with_share(case, share), LIMITED) for share in ([1 / 3] if is_quick else [1, 1 / 3, 1 / 5])
-    }
-    contenders, results = {}, {}
-    for name, (own, contender) in cases.items():
-        step, arguments = own.step(contender), own.arguments(contender)
-        report = ox.describe_step(step, *arguments)
-        contenders[name] = timing.compiled(step, *arguments)
-        results[name] = {"limit_mib": own.limit / MIB, "peak_mib": report.peak_bytes / MIB, "measures": report.measures}
-    # A step takes seconds, so it needs neither repeats nor a warm-up of its own.
-    turns = [
-        {name: timeit.timeit(own.run, number=1) for name, own in contenders.items()}
-        for _ in range(1 if is_quick else 3)
-    ]
-    for name, own in results.items():
-        own["step_ms"] = 1e3 * statistics.median(turn[name] for turn in turns)
-        own["temporary_mib"] = contenders[name].temporary_bytes / MIB
-    ratio = results["0.33"]["step_ms"] / results[BY_HAND]["step_ms"]
-    return results, {f"a third of the temporaries takes at most 1.15 times as long ({ratio:.2f})": ratio <= 1.15}
-
-
-def picture(results: dict[str, Any]) -> Any:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(6.4, 3.4), layout="constrained")
-    panel, limited = figure.subplots(), [own for own in results.values() if own["limit_mib"]]
-    points = [own["limit_mib"] for own in limited], [own["step_ms"] / 1e3 for own in limited]
-    panel.plot(*points, "o-", color="#1f6fb4", label="memory_limit, on the unmodified model")
-    peer = results[BY_HAND]
-    panel.plot(peer["peak_mib"], peer["step_ms"] / 1e3, "s", color="#70757a", label=BY_HAND)
-    panel.set(xlabel="The limit, or the peak by hand, in MiB", ylabel="Seconds a step", xlim=(0, None))
-    panel.set_ylim(0, 1.15 * panel.get_ylim()[1])
-    panel.spines[["top", "right"]].set_visible(False)
-    panel.legend(frameon=False, loc="lower right")
-    return figure
-
-
 def planning(case: Case, is_quick: bool) -> Figures:
     def seconds(step: Any, arguments: Any) -> float:
         jax.clear_caches()
@@ -101,7 +62,7 @@ def planning(case: Case, is_quick: bool) -> Figures:
         plain = ox.train_step(model.loss, own.optimizer(LIMITED), in_backward=False)
         pair = [seconds(step, own.abstract_arguments(LIMITED)) for step in (plain, own.step(LIMITED))]
         results[name] = {"plain_s": pair[0], "limited_s": pair[1], "ratio": pair[1] / pair[0]}
-    met = {f"{name}: at most three times the plain step's compile": own["ratio"] <= 3 for name, own in results.items()}
+    met = {f"{name}: at most twice the plain step's compile": own["ratio"] <= 2 for name, own in results.items()}
     (_, few, many), growth = results.values(), 2 if is_quick else 4
     return results, met | {
         "it grows linearly with the layers, within a tenth": many["limited_s"] <= 1.1 * growth * few["limited_s"]
@@ -158,7 +119,7 @@ def real_runs(case: Case, contenders: tuple[str, ...], steps: int) -> Figures:
 
 def main() -> int:
     parts: dict[str, Callable[[Case, bool], Figures]] = {
-        "time": times,
+        "time": lambda _, is_quick: against_policies.times(is_quick),
         "planning": planning,
         "process": lambda case, _: real_runs(with_share(case, 1 / 3), (LIMITED, BY_HAND, OPTAX), 1),
         "device": lambda case, is_quick: real_runs(
@@ -169,10 +130,10 @@ def main() -> int:
     parser.add_argument("part", choices=list(parts))
     args = parser.parse_args()
     results, met = parts[args.part](QUICK if args.quick else SMALL, args.quick)
-    for name, figures in results.items() if args.part in ("time", "planning") else ():
+    for name, figures in results.items() if args.part == "planning" else ():
         print(f"{name}: {figures}")
     study.print_verdicts(met)
     study.write_results(args, f"memory_limit_{args.part}", {"results": results, "targets": met})
     if args.part == "time":
-        study.write_picture(args, PICTURE, picture(results))
+        study.write_picture(args, PICTURE, against_policies.picture(results))
     return int(not (args.quick or all(met.values())))

@@ -14,7 +14,7 @@ from jax import lax
 
 from optaxext._program import indexing_rules
 from optaxext._program.blocks import Block
-from optaxext._program.calls import KERNEL
+from optaxext._program.calls import CUDNN, KERNEL
 from optaxext._program.graph import Op
 from optaxext._program.indexing_rules import AxisMapping
 from optaxext._program.marks import DECIDED, DECIDED_BITS, MARK
@@ -183,6 +183,13 @@ def _kernel(op: Op) -> Iterator[AxisMapping]:
             yield {place: axis for place, value in enumerate(op.values) if value.shape[axis] == size}
 
 
+def _cudnn(op: Op) -> Iterator[AxisMapping]:
+    """The batch comes first in all its arrays. It has empty ones for what is not given, and a mask may be shared."""
+    size = op.inputs[0].shape[0]
+    if all(value.shape[0] == size for value in op.outputs):
+        yield {place: 0 for place, value in enumerate(op.values) if value.shape[:1] == (size,)}
+
+
 def _barrier(op: Op) -> Iterator[AxisMapping]:
     """Operands of one shape are sliced together, or the rest of them would enter the loop whole."""
     for shape in dict.fromkeys(value.shape for value in op.inputs):
@@ -232,6 +239,7 @@ RULES: dict[str, AxisRule] = {
         ["reduce_window_max", "reduce_window_min", "reduce_window_sum", "select_and_scatter_add"], AxisRule(_window)
     ),
     DECIDED_BITS: AxisRule(_packing),
+    **dict.fromkeys(CUDNN, AxisRule(_cudnn)),
     KERNEL: AxisRule(_kernel),
     "broadcast_in_dim": AxisRule(_broadcast, _resizing("shape")),
     "concatenate": AxisRule(_along("dimension")),

@@ -14,8 +14,9 @@ from optaxext._program.graph import Function, Graph, Op, Value, fence
 
 TILES = "tiles"  # the op that runs some others a block at a time
 KERNEL = "optaxext_kernel"  # fused attention, whose loops no pass sees
-_CUDNN = ("dot_product_attention_fwd_wrapper", "dot_product_attention_bwd_wrapper")
-PRODUCTS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general", TILES, KERNEL, *_CUDNN})
+CUDNN = ("dot_product_attention_fwd_wrapper", "dot_product_attention_bwd_wrapper")
+ATTENTION = frozenset({KERNEL, *CUDNN})
+PRODUCTS = frozenset({"dot_general", "conv_general_dilated", "ragged_dot_general", TILES, *ATTENTION})
 
 _graphs: weakref.WeakKeyDictionary[Any, Graph] = weakref.WeakKeyDictionary()
 

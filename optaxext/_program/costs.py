@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -13,8 +13,8 @@ from optaxext._program.graph import Graph, Op, Value
 from optaxext._program.marks import MARK
 from optaxext._program.slicing import explicit_shards
 
-_ALIASING = (COPIES - {"convert_element_type"}) | {"fence", "optimization_barrier", "xla_metadata_value", MARK}
-_VIEWS = _ALIASING - {"fence", "optimization_barrier"}
+ALIASING = (COPIES - {"convert_element_type"}) | {"fence", "optimization_barrier", "xla_metadata_value", MARK}
+_VIEWS = ALIASING - {"fence", "optimization_barrier"}
 _EXPANDING = {"broadcast_in_dim", "iota", "pad", "random_bits", "threefry2x32"}
 _FUSING = ELEMENTWISE | COPIES | _EXPANDING | {"bitcast_convert_type", "dynamic_slice", "slice", "split"}
 
@@ -52,29 +52,26 @@ def product_flops(op: Op) -> int:
     if op.name == "conv_general_dilated":
         kernel, features = op.inputs[1], op.params["dimension_numbers"].rhs_spec[0]
         return 2 * op.outputs[0].size * kernel.size // max(1, kernel.shape[features])
+    if op.name == "ragged_dot_general":  # each row meets one group's matrix
+        numbers = op.params["ragged_dot_dimension_numbers"]
+        summed, batched = numbers.dot_dimension_numbers
+        shared = {*summed[1], *batched[1], *numbers.rhs_group_dimensions}
+        columns = [size for axis, size in enumerate(op.inputs[1].shape) if axis not in shared]
+        return 2 * op.inputs[0].size * math.prod(columns)
     if op.name == calls.KERNEL:
         return int(op.params["function"].flops([value.shape for value in op.inputs]))
-    return int(_cost_inside(op, product_flops))
+    if op.name in calls.CUDNN:  # two products forward and five backward, of which a causal mask hides half
+        products = 2 if op.name == calls.CUDNN[0] else 5
+        flops = 2 * products * op.inputs[0].size * op.inputs[1].shape[1]
+        return flops // 2 if "CAUSAL" in str(op.params["mask_type"]) else flops
+    # A `while` counts one iteration, and a branch its costliest side.
+    inside = max((sum(map(product_flops, program.ops)) for program in calls.programs(op)), default=0)
+    return inside * int(op.params["length"] if op.name == "scan" else 1)
 
 
 def flops_per_byte(op: Op) -> int:
     """The arithmetic that takes as long as moving one byte. Products run faster in half precision."""
     return 128 if op.inputs[0].aval.dtype.itemsize < 4 else 16
-
-
-def product_work(op: Op) -> float:
-    """`product_flops` with their memory traffic, which is what makes small tiles slow."""
-    if op.name == calls.TILES:
-        return float(op.params["product_work"])
-    if op.name in calls.PRODUCTS:
-        return product_flops(op) + flops_per_byte(op) * sum(value.nbytes for value in op.values)
-    return _cost_inside(op, product_work)
-
-
-def _cost_inside(op: Op, cost: Callable[[Op], float]) -> float:
-    """A `while` counts one trip, and a branch its costliest side."""
-    inside = max((sum(map(cost, program.ops)) for program in calls.programs(op)), default=0)
-    return inside * int(op.params["length"] if op.name == "scan" else 1)
 
 
 def compiled_bytes(compiled: Any, closed: Any = None) -> int:
@@ -127,19 +124,47 @@ def estimate_peak(graph: Graph, transient: Collection[Value] = (), in_place: Col
         transient: Results that are used up where they are made, layer by layer if a scan makes them.
         in_place: Results that overwrite an input.
     """
-    kept = [at for at, value in enumerate(graph.results) if value not in transient]
-    free = [at for at, value in enumerate(graph.results) if value in in_place]
-    graph = graph.expanded(_inlined)
-    lasting, costless = {graph.results[at] for at in kept}, {graph.results[at] for at in free}
-    fleeting = set(graph.results) - lasting
-    fused: set[Value] = set()  # what its readers compute in passing
+    peak = Peak()
+    for total, live, inside in _held_at_each_op(graph, transient, in_place):
+        if total + inside.nbytes > peak.nbytes:
+            peak = Peak(total + inside.nbytes, (*live.items(), *inside.arrays))
+    return peak
+
+
+def memory_profile(graph: Graph, transient: Collection[Value]) -> list[int]:
+    """The temporaries while each op runs, as in `estimate_peak`, for a graph that is `without_calls`."""
+    return [total + inside.nbytes for total, _, inside in _held_at_each_op(graph, transient, ())]
+
+
+def without_calls(graph: Graph) -> Graph:
+    return graph.expanded(_inlined)
+
+
+def find_fused(graph: Graph, stored: Collection[Value]) -> set[Value]:
+    """The values that their readers compute in passing, if the `stored` ones have to exist."""
+    fused: set[Value] = set()
     for op in reversed(graph.ops):
         for value in op.outputs if op.name in _FUSING else ():
             users = graph.users.get(value, ())
-            if users and value not in lasting and all(_fuses(user, fused) for user in users):
+            if op.name == "convert_element_type" and value.nbytes > op.inputs[0].nbytes:
+                users = [user for user in users if user.name != "gather"] or users  # a lookup can widen what it finds
+            if users and value not in stored and all(_fuses(user, fused) for user in users):
                 fused.add(value)
-        if op.name in COPIES or op.name == "add_any":
-            fleeting.update(op.inputs if op.outputs[0] in fleeting else ())
+    return fused
+
+
+def _held_at_each_op(
+    graph: Graph, transient: Collection[Value], in_place: Collection[Value]
+) -> Iterator[tuple[int, dict[Value, Graph], Peak]]:
+    """Yields the bytes that are alive, the arrays that take them, and the peak inside the op."""
+    kept = [at for at, value in enumerate(graph.results) if value not in transient]
+    free = [at for at, value in enumerate(graph.results) if value in in_place]
+    graph = without_calls(graph)
+    lasting, costless = {graph.results[at] for at in kept}, {graph.results[at] for at in free}
+    fleeting, fused = set(graph.results) - lasting, find_fused(graph, lasting)
+    for op in reversed(graph.ops):
+        if (op.name in COPIES or op.name == "add_any") and op.outputs[0] in fleeting:
+            fleeting.update(op.inputs)
 
     storage: dict[Value, frozenset[Value]] = {}  # the buffers that a value occupies, or is computed from on the fly
     last: dict[Value, int] = {}
@@ -161,18 +186,15 @@ def estimate_peak(graph: Graph, transient: Collection[Value] = (), in_place: Col
     for value, position in last.items():
         endings.setdefault(position, []).append(value)
     live: dict[Value, Graph] = {}
-    peak, total = Peak(), 0
+    total = 0
     for position, op in enumerate(graph.ops):
         new = [value for value in op.outputs if value in last]
         live |= dict.fromkeys(new, graph)
         total += sum(map(device_bytes, new))
-        inside = _peak_inside(op, fleeting)
-        if total + inside.nbytes > peak.nbytes:
-            peak = Peak(total + inside.nbytes, (*live.items(), *inside.arrays))
+        yield total, live, _peak_inside(op, fleeting)
         for value in endings.get(position, ()):
             total -= device_bytes(value)
             del live[value]
-    return peak
 
 
 def _inlined(op: Op) -> Graph | None:
@@ -190,7 +212,7 @@ def _fuses(op: Op, fused: Collection[Value]) -> bool:
 
 def _overwritten(op: Op, at: int) -> int | None:
     """The operand whose buffer result number `at` has."""
-    if op.name in _ALIASING or op.name in ("dynamic_update_slice", "fill", "scatter-add"):
+    if op.name in ALIASING or op.name in ("dynamic_update_slice", "fill", "scatter-add"):
         return at
     if op.name == "scan" and at < calls.scan_parts(op)[1]:
         return calls.scan_parts(op)[0] + at

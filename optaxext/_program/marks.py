@@ -20,6 +20,10 @@ class Label(enum.Enum):
     TILE_STARTS = enum.auto()  # what a loop over tiles scans, by which a report knows that there is one
 
 
+class Lasting:
+    """A label of this kind stays on its value through derivatives."""
+
+
 @dataclasses.dataclass(frozen=True)
 class GradientOf:
     """The label of a leaf's finished gradient, as the optimizer gets it."""
@@ -32,11 +36,15 @@ def mark(value: Any, label: Hashable, *others: Any) -> Any:
     return _mark_p.bind(value, *others, label=label) if isinstance(value, jax.core.Tracer) else value
 
 
+def _mark_jvp(primals: Any, tangents: Any, label: Hashable) -> tuple[Any, Any]:
+    return mark(primals[0], label) if isinstance(label, Lasting) else primals[0], tangents[0]
+
+
 _mark_p = Primitive(MARK)
 _mark_p.def_impl(lambda value, *others, label: value)
 _mark_p.def_abstract_eval(lambda value, *others, label: value)
 mlir.register_lowering(_mark_p, lambda ctx, value, *others, label: [value])
-ad.primitive_jvps[_mark_p] = lambda primals, tangents, label: (primals[0], tangents[0])
+ad.primitive_jvps[_mark_p] = _mark_jvp
 batching.primitive_batchers[_mark_p] = lambda values, axes, label: (values[0], axes[0])
 
 

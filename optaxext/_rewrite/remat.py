@@ -17,9 +17,11 @@ from optaxext._program.graph import Function, Graph, Op, Value
 from optaxext._program.layers import find_layer_ends
 from optaxext._program.stacks import find_activations
 from optaxext._program.versions import TILED_CALL
+from optaxext._rewrite.keepable import KEPT, saves_attention, with_labels
 from optaxext._rewrite.kept_decisions import DECISION, SAVE_DECISIONS, keep_decisions
 
 _OFFLOADED = "optaxext layer input"
+_SAVE_KEPT = jax.checkpoint_policies.save_only_these_names(DECISION, KEPT)
 
 
 class Keep(enum.Enum):
@@ -30,12 +32,30 @@ class Keep(enum.Enum):
     ON_HOST = enum.auto()
 
 
-def remat_graph(graph: Graph, params: Collection[Value], keep: Keep = Keep.ALL) -> Graph:
-    """Checkpoints the layers, which store their decisions too. The head, after the last layer, is not recomputed."""
-    return _with_checkpoints(keep_decisions(graph), params, keep, ())
+@dataclasses.dataclass(frozen=True)
+class _Policy:
+    """What to keep, and the `place` of the program at hand: the positions of the ops that it lies in."""
+
+    keep: Keep
+    kept_values: frozenset[str] | None
+    place: str = ""
+
+    def inside(self, *positions: int) -> "_Policy":
+        return dataclasses.replace(self, place="/".join([self.place, *map(str, positions)]))
 
 
-def _with_checkpoints(graph: Graph, params: Collection[Value], keep: Keep, known: Collection[Value]) -> Graph:
+def remat_graph(
+    graph: Graph, params: Collection[Value], keep: Keep = Keep.ALL, kept_values: Collection[str] | None = None
+) -> Graph:
+    """Checkpoints the layers, which store their decisions too. The head, after the last layer, is not recomputed.
+
+    With `kept_values`, each value that could be kept gets a label, and those of these names are kept.
+    """
+    policy = _Policy(keep, None if kept_values is None else frozenset(kept_values))
+    return _with_checkpoints(keep_decisions(graph), params, policy, ())
+
+
+def _with_checkpoints(graph: Graph, params: Collection[Value], policy: _Policy, known: Collection[Value]) -> Graph:
     """`known` are the inputs that are activations."""
     graph = _without_calls(graph, params)
     constants = [value for op in graph.ops for value in op.inputs if value.constant is not None and value.size > 1]
@@ -45,7 +65,7 @@ def _with_checkpoints(graph: Graph, params: Collection[Value], keep: Keep, known
     # What is made of weights alone, such as their casts, belongs to the layer that reads it.
     graph = graph.rebuilt(sorted(graph.ops, key=lambda op: not op.effects and activations.isdisjoint(op.values)))
     activations &= graph.descendants([*params, *known])
-    return _Checkpointing(graph, graph.descendants(params) - activations, activations, keep).rewritten()
+    return _Checkpointing(graph, graph.descendants(params) - activations, activations, policy).rewritten()
 
 
 def _without_calls(graph: Graph, params: Collection[Value]) -> Graph:
@@ -67,7 +87,7 @@ class _Checkpointing:
     graph: Graph
     weights: set[Value]
     activations: set[Value]
-    keep: Keep
+    policy: _Policy
 
     def rewritten(self) -> Graph:
         ops: list[Op] = []
@@ -93,13 +113,11 @@ class _Checkpointing:
         ends = find_layer_ends(ops, self.activations, self._read_outside(self.graph, ops))
         layers = [ops[start:end] for start, end in itertools.pairwise([0, *ends, len(ops)])]
         head = layers.pop() if is_last else []
-        wrapped = [self._checkpointed(self.graph, layer, self.activations) for layer in layers]
-        size = math.isqrt(len(layers)) if self.keep is Keep.SOME else 1
+        wrapped = [self._checkpointed(self.graph, layer, self.activations, self.policy) for layer in layers]
+        size = math.isqrt(len(layers)) if self.policy.keep is Keep.SOME else 1
         if size > 1:
             groups = [[_joined(own[at : at + size]) for own in (layers, wrapped)] for at in range(0, len(layers), size)]
-            wrapped = [
-                own if any(op.effects for op in own) else [self._call(self.graph, plain, own)] for plain, own in groups
-            ]
+            wrapped = [own if any(op.effects for op in own) else [self._group(plain, own)] for plain, own in groups]
         # A chunked loss saves nothing unless each chunk is recomputed.
         chunked = [self._inside(op) if op.name == "scan" and calls.has_product(op) else [op] for op in head]
         return _joined(wrapped + chunked)
@@ -111,50 +129,66 @@ class _Checkpointing:
             pairs = list(zip(program.inputs, op.inputs[-len(program.inputs) :], strict=True))
             weights = {inner for inner, outer in pairs if outer in self.weights}
             known = {inner for inner, outer in pairs if outer in self.activations}
+            policy = self.policy.inside(self.graph.positions[op], calls.programs(op).index(program))
             if op.name != "scan":
-                return _with_checkpoints(program, weights, self.keep, known).run
+                return _with_checkpoints(program, weights, policy, known).run
             constants, carries = calls.scan_parts(op)
             carried, body = set(program.inputs[constants : constants + carries]), _without_calls(program, weights)
             stacks = body.descendants(weights) - find_activations(body, [*known, *carried], [*known, *carried])
             if any(each.name == "scan" and not stacks.isdisjoint(calls.scanned_inputs(each)) for each in body.ops):
-                return _with_checkpoints(program, weights - carried, self.keep, known | carried).run
-            return Graph(body.inputs, self._checkpointed(body, body.ops, carried), body.results).run
+                return _with_checkpoints(program, weights - carried, policy, known | carried).run
+            return Graph(body.inputs, self._checkpointed(body, body.ops, carried, policy), body.results).run
 
         if op.name == TILED_CALL:
             closed = jax.make_jaxpr(changed(calls.programs(op)[0]))(*(value.aval for value in op.inputs))
             return [dataclasses.replace(op, params={**op.params, "jaxpr": closed})]
         groups = (
-            _group_count(op.params["length"]) if op.name == "scan" and self.keep is Keep.SOME and not op.effects else 1
+            _group_count(op.params["length"])
+            if op.name == "scan" and self.policy.keep is Keep.SOME and not op.effects
+            else 1
         )
         if groups == 1:
             return calls.with_programs(op, changed)
         return calls.retraced(op, functools.partial(_nested_scan, op, changed(calls.programs(op)[0]), groups))
 
-    def _checkpointed(self, graph: Graph, ops: Sequence[Op], inputs: Collection[Value]) -> list[Op]:
+    def _checkpointed(self, graph: Graph, ops: Sequence[Op], inputs: Collection[Value], policy: _Policy) -> list[Op]:
         """`ops` as checkpoints. A side effect stays outside them, where it happens once."""
         result = []
         for pure, effects in _pure_runs(ops):
-            offloaded = inputs if self.keep is Keep.ON_HOST else ()
-            result += [self._call(graph, pure, pure, offloaded)] if any(map(calls.has_product, pure)) else pure
+            if any(map(calls.has_product, pure)):
+                layer = Graph.around(pure, self._read_outside(graph, pure))
+                result.append(_layer_checkpoint(layer, inputs, policy.inside(graph.positions[pure[0]])))
+            else:
+                result += pure
             result += effects
         return result
 
-    def _call(self, graph: Graph, plain: Sequence[Op], ops: Sequence[Op], offloaded: Collection[Value] = ()) -> Op:
+    def _group(self, plain: Sequence[Op], ops: Sequence[Op]) -> Op:
         """One checkpoint that runs `ops` in the place of `plain`."""
-        inside = Graph.around(ops, self._read_outside(graph, plain))
-
-        def layer(*arguments: Any) -> list[Any]:
-            pairs = zip(inside.inputs, arguments, strict=True)
-            return inside.run(
-                *(checkpoint_name(x, _OFFLOADED) if v in offloaded and v.size > 1 else x for v, x in pairs)
-            )
-
-        policy = _offloading_policy() if offloaded else SAVE_DECISIONS
-        return Op("checkpoint", inside.inputs, inside.results, jax.checkpoint(layer, policy=policy))
+        inside = Graph.around(ops, self._read_outside(self.graph, plain))
+        return Op("checkpoint", inside.inputs, inside.results, jax.checkpoint(inside.run, policy=SAVE_DECISIONS))
 
     def _read_outside(self, graph: Graph, ops: Sequence[Op]) -> list[Value]:
         own, results = set(ops), set(graph.results)
         return [v for op in ops for v in op.outputs if v in results or not own.issuperset(graph.users.get(v, ()))]
+
+
+def _layer_checkpoint(layer: Graph, activations: Collection[Value], policy: _Policy) -> Op:
+    keeps_attention = False
+    if policy.kept_values is not None and policy.keep is not Keep.SOME:
+        layer, keeps_attention = with_labels(layer, policy.place, policy.kept_values)
+    offloaded = activations if policy.keep is Keep.ON_HOST else ()
+    saves = _offloading_policy() if offloaded else _SAVE_KEPT
+
+    def run(*arguments: Any) -> list[Any]:
+        pairs = zip(layer.inputs, arguments, strict=True)
+        return layer.run(*(checkpoint_name(x, _OFFLOADED) if v in offloaded and v.size > 1 else x for v, x in pairs))
+
+    def saves_more(*operation: Any, **params: Any) -> Any:
+        return saves_attention(*operation) or saves(*operation, **params)
+
+    checkpoint = jax.checkpoint(run, policy=saves_more if keeps_attention else saves)
+    return Op("checkpoint", layer.inputs, layer.results, checkpoint)
 
 
 def _joined(runs: Sequence[list[Op]]) -> list[Op]:
@@ -175,7 +209,7 @@ def _pure_runs(ops: Sequence[Op]) -> Iterator[tuple[list[Op], list[Op]]]:
 
 def _offloading_policy() -> Any:
     return jax.checkpoint_policies.save_and_offload_only_these_names(
-        names_which_can_be_saved=[DECISION],
+        names_which_can_be_saved=[DECISION, KEPT],
         names_which_can_be_offloaded=[_OFFLOADED],
         offload_src="device",
         offload_dst="pinned_host",

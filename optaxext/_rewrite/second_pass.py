@@ -4,11 +4,14 @@ Each pass computes again the bulk values that it needs. A reduction is computed 
 """
 
 import dataclasses
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from optaxext._program import calls
+from optaxext._program.decisions import is_float
 from optaxext._program.gradients import PASS_START, GradientFlow
 from optaxext._program.graph import Graph, Op, Value, copied
+from optaxext._program.marks import Label
+from optaxext._rewrite.kept_gradients import Skipped, reading_scan, storing_scan
 from optaxext._rewrite.xla.waiting import wait_op
 
 
@@ -71,31 +74,61 @@ def _merged(tables: Iterable[dict[str, int]]) -> dict[str, int]:
     return merged
 
 
-def repeat_backward(graph: Graph, flow: GradientFlow, schedule: Schedule) -> Graph:
-    """Gives each pass its own copy of the backward and bulk ops. Only the first copy of an op prints."""
+def repeat_backward(graph: Graph, flow: GradientFlow, schedule: Schedule, skipped: Skipped) -> Graph:
+    """Gives each pass its own copy of the backward and bulk ops, but for the `skipped`. Only a first copy prints."""
     first = {op: 0 for op in graph.ops if flow.pass_of(op) is not None} | schedule.ops
     ops: list[Op] = []
     new: dict[Value, Value] = {}
     reductions: list[Value] = []
+    once, buffers = dict.fromkeys(skipped.ops), list[Value]()
     for index in range(max(first.values()) + 1):
         earlier, new, reductions = reductions, {}, []
+        arrived: list[Value] = []  # what tells that this pass has come as far as the skipped part
         for op in (op for op in graph.ops if first.get(op, index + 1) <= index):
+            if index and op in once:
+                ops += _held_back(op, arrived, skipped, new)
+                continue
             copy = copied(op, new)
             if first[op] == index:  # later passes, and the rest of the step, read all but bulk values from this copy
                 kept = [value for value in op.outputs if value not in flow.owners]
                 new |= {value: value for value in kept}
                 reductions += [value for value in kept if op in schedule.ops and value in graph.users]
-                ops.append(copy.on(copy.inputs, map(new.__getitem__, op.outputs)))
+                own = [copy.on(copy.inputs, map(new.__getitem__, op.outputs))]
+                if op is skipped.scan:
+                    own, buffers = storing_scan(own[0], skipped.layers)
+                ops += own
             elif op.name == PASS_START:
                 # The wait also hides from XLA that the passes are alike, or it would merge them.
-                wait = wait_op(copy.inputs, earlier, copy.outputs)
+                wait = wait_op(copy.inputs, earlier, arrived := list(copy.outputs))
                 ops.append(dataclasses.replace(wait, name=PASS_START, params={"index": index}))
+            elif op is skipped.scan:
+                carries = calls.scan_parts(op)[1]
+                arrived = list(copy.outputs[:carries]) or arrived
+                ops += [
+                    *reading_scan(copy, buffers),
+                    *_held_back(op.on((), op.outputs[:carries]), arrived, skipped, new),
+                ]
             else:
                 new |= {value: value for value in op.outputs if op in schedule.ops and value not in flow.owners}
                 ops += _silenced(copy)
     last = {value: copy for value, copy in new.items() if value in flow.owners}
     rest = [op.with_replaced(last) for op in graph.ops if op not in first]
-    return graph.rebuilt(ops + rest, [last.get(value, value) for value in graph.results])
+    loss = [op for op in rest if op.label is Label.LOSS]  # the guard of each layer reads it, so it comes first
+    return graph.rebuilt(loss + ops + rest, [last.get(value, value) for value in graph.results])
+
+
+def _held_back(op: Op, arrived: Sequence[Value], skipped: Skipped, new: dict[Value, Value]) -> list[Op]:
+    """Gives a later pass the first one's results of `op`, behind waits that it adds to `new`.
+
+    Without them XLA would see that a lookup's gradient is made twice from one cotangent, and would keep it.
+    """
+    waits = []
+    for value in op.outputs:
+        new[value] = value
+        if value not in skipped.gradients and is_float(value):
+            new[value] = value.fresh()
+            waits.append(wait_op([value], arrived, [new[value]]))
+    return waits
 
 
 def _silenced(op: Op) -> list[Op]:

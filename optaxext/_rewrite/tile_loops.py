@@ -16,7 +16,7 @@ from optaxext._advice.mistakes import SetupWarning
 from optaxext._program import calls
 from optaxext._program.axis_rules import reduction_of, sum_dtype
 from optaxext._program.blocks import Block, on_mesh_of
-from optaxext._program.costs import auto_devices, device_bytes, estimate_peak, product_work
+from optaxext._program.costs import auto_devices, device_bytes, estimate_peak
 from optaxext._program.graph import Graph, Op, Value
 from optaxext._program.marks import Label, mark
 from optaxext._program.slicing import Slicing, run_block
@@ -120,8 +120,8 @@ class TileLoop:
         )
         held = wider + sum(map(device_bytes, blocks)) + estimate_peak(tiles[self.size]).nbytes
         run = functools.partial(self._run, inputs, tiles)
-        work = sum(map(product_work, tiles[self.size].ops)) * self.units / self.size
-        params = {"held_bytes": held, "product_work": work, "ops": tuple(op for op, _ in self.steps)}
+        ops, count = tuple(op for op, _ in self.steps), self.units / self.size
+        params = {"held_bytes": held, "tile": tiles[self.size], "count": count, "ops": ops}
         return Op(calls.TILES, inputs, tuple(self.exits), run, params)
 
     @property

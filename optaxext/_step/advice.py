@@ -94,7 +94,7 @@ def outcome_warnings(call: Call, outcome: Outcome) -> Iterator[str]:
         late, early = (sum(sizes[leaf] for leaf in own) for own in (outcome.after_backward, outcome.in_backward))
         if late > early:
             first, *others = sorted(outcome.after_backward, key=lambda leaf: -sizes[leaf])
-            same = [leaf for leaf in others if outcome.after_backward[leaf] == outcome.after_backward[first]]
+            same = [leaf for leaf in others if str(outcome.after_backward[leaf]) == str(outcome.after_backward[first])]
             yield (
                 f"{late / (late + early):.0%} of the weights step after the backward pass, so their gradients are "
                 f"all held at once. {first} {outcome.after_backward[first]}"

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import psutil
 
-from optaxext._step.estimates import shard_bytes, sharding_of
+from optaxext._step.whole_step import shard_bytes, sharding_of
 
 _OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 # For versions 2 and 1 of cgroups: the controller, its files for the limit and the use, and the line of idle cache.

@@ -1,155 +1,285 @@
-"""What a step would hold under some measures, found without compiling it."""
+"""What a step would hold and how long it would take under some measures, found without compiling it.
+
+Only the forward and backward pass are traced, which is the quicker half of the step and the one that measures change.
+"""
 
 import collections
+import dataclasses
 import functools
+import itertools
 import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 
+from optaxext._plan.candidates import Outline
+from optaxext._plan.knapsack import Item
+from optaxext._plan.measures import Measures
+from optaxext._plan.search import PLAIN, Estimate, KeptGradients
 from optaxext._program import calls
-from optaxext._program.costs import Peak, constant_bytes, device_bytes, estimate_peak, product_work
-from optaxext._program.graph import Graph, Value
-from optaxext._program.slicing import explicit_shards
-from optaxext._program.versions import TILED_CALL, equations_in
+from optaxext._program.costs import constant_bytes, device_bytes, memory_profile, without_calls
+from optaxext._program.graph import Graph, Op, Value
+from optaxext._program.miscompiles import can_offload_residuals
+from optaxext._program.work import Work, total_work, work_by_op
+from optaxext._rewrite.batch_slices import CannotSlice
+from optaxext._rewrite.keepable import Keepable, labels_in
+from optaxext._rewrite.kept_gradients import find_skippable
+from optaxext._rewrite.remat import Keep
 from optaxext._rewrite.tile_loops import warn_of_failure
-from optaxext._rewrite.tiles import find_whole_readers, tile_graph
-from optaxext._step import reasons
-from optaxext._step.options import Measures
-from optaxext._step.pipeline import Outcome, prepare_model
+from optaxext._step.passes import prepare_model
+from optaxext._step.pipeline import Outcome
+from optaxext._step.reasons import Late
 from optaxext._step.tracing import Call, trace_model
+from optaxext._step.whole_step import gradient_exchange, prices_for, shard_bytes, step_peak, step_seconds
 
-_TWO_PASSES = 1.7  # the time of one
+_REMAT_SURCHARGE = 1.03  # its barriers keep XLA from fusing, so a model as written wins a tie
+_STACK_PASSES = 3  # a scan copies a kept value into its stack and out again, and XLA fuses some of that
 
 
 class Estimates:
-    """Bytes on one device.
+    """The `Estimator` of one call. All figures are for one device.
 
     Attributes:
+        prices: The device's.
         fixed_bytes: The arguments, the results and closed-over arrays, which no measure changes.
-        awaits_reduction: Whether a second backward pass would let more leaves step early.
-        late_bytes: The gradients that one pass holds together.
-        whole_readers: For the measures estimated so far, the primitives around which tiles leave arrays whole.
     """
 
     def __init__(self, call: Call, plain: Any) -> None:
         """`plain` is the step's jaxpr with no measures."""
-        self._call, self._outcome = call, Outcome.of(plain)
-        moving = {*self._outcome.in_backward, *self._outcome.after_backward}
+        self._call, self._late, self.prices = call, Outcome.of(plain).after_backward, prices_for(call)
+        moving = {*Outcome.of(plain).in_backward, *self._late}
         self._leaves = [leaf for leaf in call.leaf_positions if leaf in moving]
-        self._models: dict[Measures, Graph] = {}
-        self._work: dict[Measures, float] = {}
-        self.whole_readers: dict[Measures, list[str]] = {}
-        self._known: dict[Measures, float] = {Measures(): step_peak(plain, call).nbytes}
+        self.fixed_bytes = argument_bytes(call) + constant_bytes(plain)
+        self._traces: dict[Measures, Graph] = {}
+        self._models: dict[Measures, Graph | None] = {}
+        self._works: dict[Graph, dict[Op, Work]] = {}
+        peak = step_peak(plain, call).nbytes
+        self._known: dict[Measures, Estimate | None] = {PLAIN: Estimate(peak, step_seconds(plain, call, peak))}
 
-        stored, params = sum(map(shard_bytes, jax.tree.leaves((call.params, call.state)))), jax.tree.leaves(call.params)
-        self.fixed_bytes = sum(map(shard_bytes, jax.tree.leaves(call.traced[2:]))) + constant_bytes(plain)
-        self.fixed_bytes += stored * (1 if call.options.donate else 2)
-        self.awaits_reduction = reasons.GLOBAL_REDUCTION in self._outcome.after_backward.values()
-        positions = call.leaf_positions
-        gradients = {leaf: shard_bytes(params[positions[leaf]]) for leaf in self._leaves}
-        self.late_bytes = sum(gradients[leaf] for leaf in self._outcome.after_backward)
-        self._gradient_bytes = sum(gradients.values())
-
-    def of(self, measures: Measures) -> float:
-        """The temporaries of the forward and backward pass, whose trace is the quicker half of the step's."""
+    def of(self, measures: Measures) -> Estimate | None:
         if measures not in self._known:
-            try:
-                model = self._model(measures)
-            except NotImplementedError:  # as for host memory under `jax_remat3`
-                return math.inf
-            outputs, lifted = len(model.results) - len(self._leaves), reasons.GLOBAL_REDUCTION * measures.second_pass
-            weights = {model.inputs[at] for at in self._call.leaf_positions.values()}
-            try:
-                model = prepare_model(model, outputs, weights, measures.tile_bytes)
-            except Exception as error:  # the other measures may still fit
-                warn_of_failure(error)
-                return self._known.setdefault(measures, math.inf)
-            gradients = zip(self._leaves, model.results[outputs:], strict=True)
-            early = {value for leaf, value in gradients if self._outcome.after_backward.get(leaf, lifted) == lifted}
-            self._known[measures] = estimate_peak(model, early).nbytes
-            self._work[measures] = sum(map(product_work, model.ops))
-            self.whole_readers[measures] = find_whole_readers(model, measures.tile_bytes or math.inf)
+            model = self.model(measures)
+            self._known[measures] = None if model is None else self._estimate(measures, model)
         return self._known[measures]
 
-    def work(self, measures: Measures) -> float:
-        """In proportion to the step's time."""
-        if measures.tile_bytes is not None:
-            self.of(measures)  # which records the work of the tiles that it lays out
-        elif measures not in self._work:
-            self._work[measures] = sum(map(product_work, self._model(measures).ops))
-        return self._work[measures] * (_TWO_PASSES if measures.second_pass else 1)
+    def least_bytes(self, measures: Measures) -> float:
+        """The gradients that wait, or else what the forward pass leaves to the backward one and a tile or two."""
+        count = measures.slices.count if measures.slices else 1
+        late = [leaf for leaf in self._leaves if measures.slices or not self._steps_early(leaf, measures)]
+        gradients = sum(self._leaf_bytes[leaf] for leaf in late)
+        if (whole := self.model(_whole(measures))) is None:
+            return math.inf
+        tile = min(measures.tile_bytes or math.inf, self.outline.largest_bytes / count)
+        if measures.remat is None and tile < self.outline.activation_bytes / count:
+            # Such tiles would recompute whole layers, unless one loop of them holds the forward and the backward pass.
+            has_loops = any(op.name in ("scan", "while") for op in whole.ops)
+            return math.inf if has_loops else 2 * sum(self._leaf_bytes.values())
+        residuals = _residual_bytes(whole, (measures.tile_bytes or math.inf) * count) / count
+        return gradients + residuals + tile if measures.slices else max(gradients, residuals + tile)
+
+    def least_seconds(self, measures: Measures) -> float:
+        if measures.remat is Keep.ALL and measures.slices is None:
+            return 0.0
+        if measures.remat is None:
+            return self._optimizer_seconds + self._seconds(self._required(PLAIN))
+        once = self.of(dataclasses.replace(_whole(measures), remat=Keep.ALL, second_pass=measures.second_pass))
+        if once is None:
+            return 0.0
+        products = sum(item.seconds for item in once.values)
+        seconds = once.seconds - self.prices.seconds(Work(), once.peak_bytes)
+        if measures.slices is not None:
+            return seconds - products
+        # Nested remat runs the layers' products once more, and offloading is taken to cost as much.
+        return seconds + products - max((own.seconds for own in once.gradients), default=0)
 
     @functools.cached_property
-    def largest_bytes(self) -> int:
-        """Of a product's results."""
-        return max(self._product_sizes, default=0)
-
-    @functools.cached_property
-    def activation_bytes(self) -> int:
-        """What passes between two layers. It is the commonest size of a product's result."""
-        counts = self._product_sizes
-        return max(counts, key=lambda size: (counts[size], -size), default=0)
-
-    def may_loop_over_batch(self, room: float) -> bool:
-        """Whether one loop of tiles might hold all layers, and the sums of all their gradients fit in `room`."""
-        return 2 * self._gradient_bytes <= room and all(op.name not in ("scan", "while") for op in self._plain.ops)
-
-    def kept_bytes(self, tile_bytes: float) -> int:
-        """The least that the forward pass keeps for the backward one with such tiles and no remat."""
-        model = self._plain
-        backward, total = model.descendants(model.inputs[-1:]), 0
-        for op in (op for op in model.ops if backward.isdisjoint(op.outputs)):
-            trips = op.params["length"] if op.name == "scan" else 1
-            for value in op.outputs if op.name == "scan" or op.name in calls.PRODUCTS else ():
-                is_read = op.name != "scan" or any(
-                    not backward.isdisjoint(u.outputs) for u in model.users.get(value, ())
-                )
-                total += device_bytes(value) if is_read and device_bytes(value) <= trips * tile_bytes else 0
-        return total // 2  # XLA recomputes some of them in passing
-
-    @functools.cached_property
-    def _plain(self) -> Graph:
-        return self._model(Measures()).expanded(calls.inlined)
-
-    @functools.cached_property
-    def _product_sizes(self) -> collections.Counter[int]:
-        """Without those that have the size of a weight, which a gradient has."""
-        leaves = [jax.typeof(leaf) for leaf in jax.tree.leaves(self._call.params)]
+    def outline(self) -> Outline:
+        plain, call = self._required(PLAIN), self._call
+        products = [each for op in plain.ops for each in calls.nested_ops(op) if each.name in calls.PRODUCTS]
+        # A result with the size of a weight is that weight's gradient.
+        leaves = [jax.typeof(leaf) for leaf in jax.tree.leaves(call.params)]
         shapes = {tuple(sorted(leaf.shape[first:])) for leaf in leaves for first in (0, 1)}
-        products = [each for op in self._plain.ops for each in calls.nested_ops(op) if each.name in calls.PRODUCTS]
         results = [op.outputs[0] for op in products]
         own = [value for value in results if tuple(sorted(value.shape)) not in shapes]
-        return collections.Counter(map(device_bytes, own or results))
+        sizes = collections.Counter(map(device_bytes, own or results))
+        batch_size, batch_inputs = _find_batch(call)
+        return Outline(
+            largest_bytes=max(sizes, default=0),
+            activation_bytes=_activation_bytes(sizes),
+            awaits_reduction=Late.GLOBAL_REDUCTION in self._late.values(),
+            can_offload=can_offload_residuals(call.device.platform),
+            has_attention=call.attention_device is not None and any(op.name in calls.ATTENTION for op in products),
+            batch_size=batch_size,
+            batch_inputs=batch_inputs,
+        )
 
-    def _model(self, measures: Measures) -> Graph:
-        """With remat, tiles come after differentiation, so one trace serves all their sizes."""
-        key = Measures(measures.remat, None if measures.remat else measures.tile_bytes)
+    def model(self, measures: Measures) -> Graph | None:
+        """The forward and backward pass under `measures`, keeping nothing, or None if they cannot be taken."""
+        key = dataclasses.replace(measures.base, second_pass=False)
         if key not in self._models:
-            self._models[key] = trace_model(self._call, key, self._leaves)
+            self._models[key] = self._prepared(key)
         return self._models[key]
 
+    def keepable(self, measures: Measures) -> Sequence[tuple[Keepable, int]]:
+        """The values that remat computes again, each with the number of iterations of the loops around it."""
+        model = self.model(_whole(measures)) if measures.remat in (Keep.ALL, Keep.ON_HOST) else None
+        return [] if model is None else [pair for op in _backward_ops(model) for pair in labels_in(op)]
 
-def step_peak(closed: Any, call: Call) -> Peak:
-    """The estimate for a whole traced step."""
-    graph = Graph.of(closed)
-    if any(equation.primitive.name == TILED_CALL for equation in equations_in(closed)):
-        graph = tile_graph(graph, math.inf)  # the plain step leaves the user's `tile` to the lowering
-    return estimate_peak(graph, in_place=set(graph.results[: len(jax.tree.leaves((call.params, call.state)))]))
+    def _required(self, measures: Measures) -> Graph:
+        return self.model(measures) or without_calls(self._trace(measures))
+
+    def _trace(self, measures: Measures) -> Graph:
+        """With remat, tiles come after differentiation, so one trace serves all their sizes."""
+        key = dataclasses.replace(measures, slices=None, tile_bytes=None if measures.remat else measures.tile_bytes)
+        if key not in self._traces:
+            self._traces[key] = trace_model(self._call, key, self._leaves)
+        return self._traces[key]
+
+    def _prepared(self, measures: Measures) -> Graph | None:
+        try:
+            model = self._trace(measures)
+        except NotImplementedError:  # as for host memory under `jax_remat3`
+            return None
+        weights = {model.inputs[at] for at in self._call.leaf_positions.values()}
+        try:
+            model = prepare_model(model, len(model.results) - len(self._leaves), weights, measures)
+        except CannotSlice:
+            return None
+        except Exception as error:  # the other measures may still fit
+            warn_of_failure(error)
+            return None
+        return without_calls(model)
+
+    def _estimate(self, measures: Measures, model: Graph) -> Estimate:
+        gradients = dict(zip(self._leaves, model.results[len(model.results) - len(self._leaves) :], strict=True))
+        early = {value for leaf, value in gradients.items() if self._steps_early(leaf, measures)}
+        backward, seconds = _backward_ops(model), self._seconds(model)
+        # A second pass needs all that the forward pass has left, so the first one frees none of it.
+        lasting = _residuals(model) if measures.second_pass else []
+        profile = memory_profile(Graph(model.inputs, model.ops, [*model.results, *lasting]), early)
+        peak = max(profile, default=0)
+        skippable: Sequence[KeptGradients] = ()
+        if measures.second_pass:
+            seconds += self._seconds(model, backward) + self.prices.seconds(gradient_exchange(self._call))
+            skippable = self._kept_gradients(model, backward, list(gradients.values()))
+            profile = [peak] * len(profile)
+        seconds = (self._optimizer_seconds + seconds) * (_REMAT_SURCHARGE if measures.remat else 1)
+        seconds += self.prices.seconds(Work(), peak)
+        return Estimate(max(1, peak), seconds, self._items(measures, model, profile), skippable)
+
+    def _items(self, measures: Measures, model: Graph, profile: Sequence[int]) -> list[Item]:
+        """A kept value lives until the place where it would have been computed again."""
+        highest, count = [0, *itertools.accumulate(profile, max)], measures.slices.count if measures.slices else 1
+        beside: dict[str, int] = {}
+        for at, op in enumerate(model.ops):
+            beside |= {label.name: highest[at + 1] for label, _ in labels_in(op)}
+        items: dict[str, Item] = {}
+        for label, iterations in self.keepable(measures):
+            if label.nbytes / count > (measures.tile_bytes or math.inf):  # what is made of it could not be tiled
+                continue
+            nbytes = label.nbytes * iterations
+            copies = Work(moved_bytes=_STACK_PASSES * nbytes if iterations > 1 else 0)
+            seconds = self.prices.seconds(label.work.times(iterations)) - self.prices.seconds(copies, nbytes / count)
+            known = items.get(label.name, Item(label.name, 0, 0.0, beside.get(label.name, highest[-1])))
+            items[label.name] = known._replace(nbytes=known.nbytes + nbytes // count, seconds=known.seconds + seconds)
+        return [item for item in items.values() if item.seconds > 0]
+
+    def _kept_gradients(self, model: Graph, backward: Sequence[Op], gradients: Sequence[Value]) -> list[KeptGradients]:
+        before = [0.0, *itertools.accumulate(self._seconds(model, [op]) for op in backward)]
+        places, options = {op: at for at, op in enumerate(backward)}, []
+        for skipped in find_skippable(model, backward, gradients):
+            first = places[skipped.ops[0]] if skipped.ops else 0
+            seconds = before[first + len(skipped.ops)] - before[first]
+            if skipped.scan is not None:
+                seconds += self._seconds(model, [skipped.scan]) * skipped.layers / skipped.scan.params["length"]
+            options.append(KeptGradients(skipped.nbytes, seconds))
+        most = max((option.seconds for option in options), default=0)
+        return [
+            KeptGradients(own.nbytes, own.seconds - self.prices.seconds(Work(), own.nbytes), own.seconds / most)
+            for own in options
+            if own.seconds > 0
+        ]
+
+    def _seconds(self, model: Graph, ops: Sequence[Op] | None = None) -> float:
+        if model not in self._works:
+            self._works[model] = work_by_op(model)
+        return self.prices.seconds(total_work(self._works[model][op] for op in (model.ops if ops is None else ops)))
+
+    def _steps_early(self, leaf: str, measures: Measures) -> bool:
+        if measures.slices is not None:
+            return False
+        return leaf not in self._late or (measures.second_pass and self._late[leaf] is Late.GLOBAL_REDUCTION)
+
+    @functools.cached_property
+    def _optimizer_seconds(self) -> float:
+        plain = self._known[PLAIN]
+        assert plain is not None
+        return plain.seconds - self._seconds(self._required(PLAIN)) - self.prices.seconds(Work(), plain.peak_bytes)
+
+    @functools.cached_property
+    def _leaf_bytes(self) -> Mapping[str, int]:
+        params, positions = jax.tree.leaves(self._call.params), self._call.leaf_positions
+        return {leaf: shard_bytes(params[positions[leaf]]) for leaf in self._leaves}
 
 
-def sharding_of(leaf: Any) -> Any:
-    return None if isinstance(leaf, jax.core.Tracer) else getattr(leaf, "sharding", None)
+def argument_bytes(call: Call) -> int:
+    """What a step holds whatever its plan, but for the arrays that its loss closes over."""
+    stored = sum(map(shard_bytes, jax.tree.leaves((call.params, call.state))))
+    return sum(map(shard_bytes, jax.tree.leaves(call.traced[2:]))) + stored * (1 if call.options.donate else 2)
 
 
-def shard_shape(kind: Any, sharding: Any) -> tuple[int, ...]:
-    """Of an array of the type `kind`."""
-    if kind.sharding.mesh.manual_axes:  # inside `shard_map` or `pmap`, where JAX will not say
-        return tuple(size // explicit_shards(Value(kind), axis) for axis, size in enumerate(kind.shape))
-    return tuple(sharding.shard_shape(kind.shape) if sharding else kind.shape)
+def _whole(measures: Measures) -> Measures:
+    return Measures(measures.remat, fuses_attention=measures.fuses_attention)
 
 
-def shard_bytes(leaf: Any) -> int:
-    if (kind := jax.typeof(leaf)).memory_space != jax.memory.Space.Device:
-        return 0
-    return int(math.prod(shard_shape(kind, sharding_of(leaf))) * kind.dtype.itemsize)
+def _activation_bytes(sizes: collections.Counter[int]) -> int:
+    """What passes between two layers is the commonest size of a product's result."""
+    return max(sizes, key=lambda size: (sizes[size], -size), default=0)
+
+
+def _backward_ops(model: Graph) -> list[Op]:
+    seeded = model.descendants(model.inputs[-1:])
+    return [op for op in model.ops if not seeded.isdisjoint(op.outputs)]
+
+
+def _residuals(model: Graph) -> list[Value]:
+    """What the backward pass reads of the forward one."""
+    backward = dict.fromkeys(_backward_ops(model))
+    read = dict.fromkeys(value for op in backward for value in op.inputs)
+    return [value for value in read if value in model.producers and model.producers[value] not in backward]
+
+
+@functools.lru_cache(8)
+def _stored_sizes(model: Graph) -> list[tuple[int, int]]:
+    """The size of each residual that surely exists unless it is tiled, with the number of layers in it."""
+    return list(_find_stored(model))
+
+
+def _find_stored(model: Graph) -> Iterator[tuple[int, int]]:
+    for value in _residuals(model):
+        op = model.producers[value]
+        if op.name == "scan":
+            yield device_bytes(value), op.params["length"]
+        elif op.name in calls.PRODUCTS or any(user.name == "fence" for user in model.users[value]):
+            yield device_bytes(value), 1
+
+
+def _residual_bytes(model: Graph, tile_bytes: float) -> int:
+    return sum(nbytes for nbytes, layers in _stored_sizes(model) if nbytes <= layers * tile_bytes)
+
+
+def _find_batch(call: Call) -> tuple[int, tuple[int, ...]]:
+    """The batch is in the arguments all of whose arrays have one length, which rules out a frozen model."""
+    leaves = jax.tree.leaves(call.traced)
+    if call.options.in_backward is True or any(not jax.typeof(leaf).sharding.mesh.size <= 1 for leaf in leaves):
+        return 1, ()
+    position, found = len(jax.tree.leaves(call.traced[:2])), dict[int, list[int]]()
+    for argument in (*call.traced[2], *(value for _, value in sorted(call.traced[3].items()))):
+        shapes = [jax.typeof(leaf).shape for leaf in jax.tree.leaves(argument)]
+        if len(lengths := {shape[0] for shape in shapes if shape}) == 1:
+            found.setdefault(lengths.pop(), []).extend(position + at for at, shape in enumerate(shapes) if shape)
+        position += len(shapes)
+    # An old-style random key has the length 2 too, so the larger arrays decide.
+    size = max(found, key=lambda size: sum(jax.typeof(leaves[at]).size for at in found[size]), default=1)
+    return size, tuple(found.get(size, ()))

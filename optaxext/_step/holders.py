@@ -10,9 +10,9 @@ from optaxext._program import calls
 from optaxext._program.axis_rules import COPIES
 from optaxext._program.costs import device_bytes
 from optaxext._program.graph import Graph, Op, Value
-from optaxext._step.estimates import step_peak
 from optaxext._step.options import size_text
 from optaxext._step.tracing import Call
+from optaxext._step.whole_step import step_peak
 
 _LISTED = 10
 _PASSING = COPIES | {"add_any", "scatter-add", "optimization_barrier", "select_n"}

@@ -10,8 +10,6 @@ from typing import Any
 import humanize
 import optax
 
-from optaxext._rewrite.remat import Keep
-
 _PERCENTAGE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*%\s*")
 _SIZE = re.compile(r"\s*(\d+\.?\d*(?:e\d+)?|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
@@ -41,15 +39,6 @@ class Options:
     on_nonfinite: str
     # From the state as the step takes it, to that of `tx`. An adapter may pass the same arrays in a flat container.
     nested_state: Callable[[Any], Any] = lambda state: state
-
-
-@dataclasses.dataclass(frozen=True)
-class Measures:
-    """What a step does to save memory, besides stepping early. The default is nothing."""
-
-    remat: Keep | None = None
-    tile_bytes: int | None = None
-    second_pass: bool = False
 
 
 def as_bytes(name: str, value: Any, others: str = "") -> int:

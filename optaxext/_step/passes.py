@@ -13,8 +13,10 @@ from typing import Any
 
 from optaxext._attention.choice import Target
 from optaxext._attention.fusion import fuse_graph
+from optaxext._plan.measures import Measures
 from optaxext._program.graph import Graph, Value
 from optaxext._program.printing import graph_text
+from optaxext._rewrite.batch_slices import slice_batch
 from optaxext._rewrite.inlining import fence_recomputations
 from optaxext._rewrite.loop_fusion import fuse_loops
 from optaxext._rewrite.remat import remat_graph
@@ -22,7 +24,6 @@ from optaxext._rewrite.residuals import drop_stored_weights
 from optaxext._rewrite.tied_gradients import defer_early_terms
 from optaxext._rewrite.tiled_call import call_tiled
 from optaxext._rewrite.tiles import inline_calls, tile_graph
-from optaxext._step.options import Measures
 from optaxext._step.transforms import transformed
 
 # Sees the graph after each pass. The tests put the verifier here.
@@ -59,7 +60,7 @@ def _fuse_attention(loss: Graph, context: Context) -> Graph:
 
 def _remat(loss: Graph, context: Context) -> Graph:
     keep = context.measures.remat
-    return loss if keep is None else remat_graph(loss, context.weights, keep)
+    return loss if keep is None else remat_graph(loss, context.weights, keep, context.measures.kept_values)
 
 
 def _keep_only_small_residuals(loss: Graph, context: Context) -> Graph:
@@ -67,6 +68,10 @@ def _keep_only_small_residuals(loss: Graph, context: Context) -> Graph:
     if context.measures.tile_bytes is None or context.measures.remat is not None:
         return loss
     return Graph.traced(lambda *arrays: call_tiled(loss, context.tile_bytes, *arrays), loss.inputs)
+
+
+def _slice_batch(model: Graph, context: Context) -> Graph:
+    return model if context.measures.slices is None else slice_batch(model, context.measures.slices)
 
 
 BEFORE_DIFFERENTIATION: list[tuple[str, Pass]] = [
@@ -79,6 +84,7 @@ AFTER_DIFFERENTIATION: list[tuple[str, Pass]] = [
     ("inline calls", lambda model, context: inline_calls(model, context.tile_bytes)),
     ("fence", lambda model, context: fence_recomputations(model, model.inputs[-1], range(context.forward_results))),
     ("join loops", lambda model, _: fuse_loops(model)),
+    ("slice the batch", _slice_batch),
     ("tile", lambda model, context: tile_graph(model, context.tile_bytes, defers_terms=True)),
     ("defer tied gradients", lambda model, _: defer_early_terms(model)),
     ("drop stored weights", lambda model, context: drop_stored_weights(model, context.weights)),
@@ -87,6 +93,7 @@ AFTER_DIFFERENTIATION: list[tuple[str, Pass]] = [
 
 def prepare_loss(loss: Callable[[list[Any]], Any], measures: Measures, attention_device: Any) -> Callable[..., Any]:
     """`loss`, a function of the trained leaves, after the passes that come before differentiation."""
+    attention_device = attention_device if measures.fuses_attention else None
     if measures.remat is None and measures.tile_bytes is None and attention_device is None:
         return loss
 
@@ -98,9 +105,9 @@ def prepare_loss(loss: Callable[[list[Any]], Any], measures: Measures, attention
     return transformed(loss, run)
 
 
-def prepare_model(model: Graph, outputs: int, params: Collection[Value], tile_bytes: int | None) -> Graph:
+def prepare_model(model: Graph, outputs: int, params: Collection[Value], measures: Measures) -> Graph:
     """The forward and backward pass after their passes. The first `outputs` results are the forward one's."""
-    return _run_passes(AFTER_DIFFERENTIATION, model, Context(Measures(tile_bytes=tile_bytes), params, outputs))
+    return _run_passes(AFTER_DIFFERENTIATION, model, Context(measures, params, outputs))
 
 
 def observed(name: str, graph: Graph) -> Graph:

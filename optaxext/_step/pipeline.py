@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from optaxext._plan.measures import Measures
 from optaxext._program import calls, versions
 from optaxext._program.axis_rules import COPIES, ELEMENTWISE
 from optaxext._program.gradients import GradientFlow, find_donations
@@ -13,14 +14,15 @@ from optaxext._program.graph import Graph, Op, Value
 from optaxext._program.marks import MARK, mark
 from optaxext._program.stacks import Access, Stack, find_stacks
 from optaxext._rewrite.inlining import inline_optimizer
+from optaxext._rewrite.kept_gradients import choose_skipped
 from optaxext._rewrite.loops import Region
 from optaxext._rewrite.second_pass import repeat_backward, schedule_passes
 from optaxext._rewrite.sinking import sink_updates
+from optaxext._rewrite.split_scans import split_scans
 from optaxext._rewrite.xla.ordering import find_updates, order_updates
-from optaxext._step import reasons
 from optaxext._step.guards import after_written_weights
-from optaxext._step.options import Measures
 from optaxext._step.passes import observed, prepare_model
+from optaxext._step.reasons import Late, NotRewritten, Reason, SummedIn, WholeStack
 from optaxext._step.tracing import Call, Halves, trace_halves
 from optaxext._tree.paths import quote_paths
 
@@ -30,7 +32,7 @@ class Outcome:
     """A leaf that does not move is neither `in_backward` nor `after_backward`. `stuck` are the late stacks."""
 
     in_backward: tuple[str, ...]
-    after_backward: dict[str, str]
+    after_backward: dict[str, Reason]
     stuck: tuple[str, ...] = ()
     backward_passes: int = 1
     failure: str | None = None
@@ -49,7 +51,7 @@ def run_step(call: Call, measures: Measures) -> Any:
     if call.options.in_backward is False and measures == Measures():
         grads, (loss, output) = call.gradients(measures)
         flat, structure = jax.tree.flatten((*call.updated(grads, loss), output))
-        outcome = Outcome((), dict.fromkeys(call.leaf_positions, reasons.SWITCHED_OFF))
+        outcome = Outcome((), dict.fromkeys(call.leaf_positions, Late.SWITCHED_OFF))
     else:
         halves = trace_halves(call, measures)
         plain, structure = halves.joined(halves.model), halves.structure
@@ -58,9 +60,8 @@ def run_step(call: Call, measures: Measures) -> Any:
             graph, outcome = _rewritten(call, halves, measures)
             flat = plain.run(*arguments) if graph is None else _run_with_derivative(graph.jaxpr(), plain, arguments)
         except Exception as error:  # JAX keeps adding types and primitives, and the plain step is always right
-            outcome = dataclasses.replace(
-                _given_up(halves, reasons.not_rewritten(error)), failure=reasons.failed(error)
-            )
+            reason = NotRewritten(f"{type(error).__name__}: {error}")
+            outcome = dataclasses.replace(_given_up(halves, reason), failure=reason.warning())
             flat = plain.run(*arguments)
     if call.options.in_backward is True and outcome.stuck:
         others = f" The same holds for {quote_paths(outcome.stuck[1:])}." if outcome.stuck[1:] else ""
@@ -72,21 +73,29 @@ def run_step(call: Call, measures: Measures) -> Any:
 def _rewritten(call: Call, halves: Halves, measures: Measures) -> tuple[Graph | None, Outcome]:
     """The rewritten step, or None if the plain one is as good."""
     if effects := (halves.model.effects | halves.optimizer.effects) - versions.UNORDERED:
-        return None, _given_up(halves, reasons.for_effects(effects))
+        is_ordered = all(kind.startswith("Ordered") for kind in effects)
+        return None, _given_up(halves, Late.ORDERED_EFFECT if is_ordered else Late.OTHER_EFFECT)
     weights = {halves.model.inputs[at] for at in call.leaf_positions.values()}
-    model = prepare_model(halves.model, halves.output_count, weights, measures.tile_bytes)
+    model = prepare_model(halves.model, halves.output_count, weights, measures)
     if call.options.in_backward is False:
-        return halves.joined(model), Outcome((), dict.fromkeys(call.leaf_positions, reasons.SWITCHED_OFF))
+        return halves.joined(model), Outcome((), dict.fromkeys(call.leaf_positions, Late.SWITCHED_OFF))
 
     inputs = _Inputs.of(call, halves, model)
     joined = observed("join the optimizer", halves.joined(model))
     graph = observed("inline the optimizer", inline_optimizer(joined, inputs.stacks, inputs.state))
-    step = _scheduled(graph, inputs, may_repeat=call.options.in_backward is True or measures.second_pass)
+    step = _scheduled(
+        graph, inputs, call.options.in_backward is True or measures.second_pass, measures.kept_gradient_bytes
+    )
     step = _stepped_early(step, inputs)
+    if measures.kept_gradient_bytes:
+        step = dataclasses.replace(step, graph=observed("split the scans", split_scans(step.graph)))
 
     late = {leaf: step.late[leaf] for leaf in step.trained if leaf in step.late}
+    if measures.slices is not None:
+        late = dict.fromkeys(step.trained, Late.SLICES)
     early = tuple(leaf for leaf in step.trained if leaf not in late)
-    outcome = Outcome(early, late, tuple(leaf for leaf in late if leaf in inputs.stacks), step.backward_passes)
+    stuck = tuple(leaf for leaf in late if leaf in inputs.stacks and late[leaf] is not Late.KEPT)
+    outcome = Outcome(early, late, stuck, step.backward_passes)
     if early or inputs.stacks or measures != Measures():
         return step.graph, outcome
     return None, dataclasses.replace(outcome, backward_passes=1)
@@ -142,11 +151,11 @@ class _Step:
     trained: Sequence[str]
     scheduled: Collection[str]
     gated: Collection[str]
-    late: Mapping[str, str]
+    late: Mapping[str, Reason]
     backward_passes: int
 
 
-def _scheduled(graph: Graph, inputs: _Inputs, may_repeat: bool) -> _Step:
+def _scheduled(graph: Graph, inputs: _Inputs, may_repeat: bool, kept_bytes: int) -> _Step:
     """Finds the leaves that wait for a global reduction. If it may, it computes that in an earlier backward pass."""
     flow = GradientFlow.of(graph, inputs.state, inputs.stacks)
     results = {leaf: graph.results[at] for leaf, at in inputs.positions.items()}
@@ -163,11 +172,15 @@ def _scheduled(graph: Graph, inputs: _Inputs, may_repeat: bool) -> _Step:
     waiting = [leaf for leaf in trained if schedule.leaves[leaf]]
     repeated = (op for op in graph.ops if op in schedule.ops or flow.pass_of(op) is not None)
     if not may_repeat:
-        late |= dict.fromkeys(waiting, reasons.GLOBAL_REDUCTION)
+        late |= dict.fromkeys(waiting, Late.GLOBAL_REDUCTION)
     elif any(op.effects - {versions.DEBUG} for op in repeated):
-        late |= dict.fromkeys(waiting, reasons.NOT_REPEATABLE)
+        late |= dict.fromkeys(waiting, Late.NOT_REPEATABLE)
     elif any(schedule.ops.values()):
-        graph = observed("repeat the backward pass", repeat_backward(graph, flow, schedule))
+        gradients = {op.leaf: op.inputs[0] for op in graph.ops if op.leaf is not None}
+        backward = [op for op in graph.ops if flow.pass_of(op) is not None]
+        skipped = choose_skipped(graph, backward, list(gradients.values()), kept_bytes)
+        late |= {leaf: Late.KEPT for leaf in waiting if gradients[leaf] in skipped.gradients}
+        graph = observed("repeat the backward pass", repeat_backward(graph, flow, schedule, skipped))
         flow, passes = GradientFlow.of(graph, inputs.state, inputs.stacks), 1 + max(schedule.ops.values())
     return _Step(graph, flow, trained, schedule.leaves, gated, late, passes)
 
@@ -181,13 +194,13 @@ def _stepped_early(step: _Step, inputs: _Inputs) -> _Step:
 
     late = dict(step.late)
     for leaf in step.trained:
-        if leaf not in inputs.stacks or late.get(leaf) == reasons.NOT_REPEATABLE:
+        if leaf not in inputs.stacks or late.get(leaf) is Late.NOT_REPEATABLE:
             continue
         stack = inputs.stacks[leaf]
         is_stepped = step.graph.results[inputs.positions[leaf]] in sunk.values or leaf in step.gated
         is_reachable = stack.access is Access.SCANNED and not stack.hidden_in
         if not is_reachable or (leaf in free and (not is_stepped or leaf in sunk.obstacles or leaf in whole)):
-            late[leaf] = reasons.for_stack(leaf, stack, sunk.obstacles.get(leaf), leaf in whole)
+            late[leaf] = WholeStack(leaf, stack, sunk.obstacles.get(leaf), leaf in whole)
 
     separate = []
     for update in find_updates(sunk.graph, step.flow):
@@ -196,13 +209,13 @@ def _stepped_early(step: _Step, inputs: _Inputs) -> _Step:
         if update.is_separate(donations):
             separate.append(update)
         else:
-            late[update.leaf] = reasons.WITH_OTHERS
+            late[update.leaf] = Late.WITH_OTHERS
     separate = [update for update in separate if update.leaf not in late]
     graph = observed("order the updates", order_updates(sunk.graph, step.flow, separate, inputs.params, donations))
     return dataclasses.replace(step, graph=after_written_weights(graph), late=late)
 
 
-def _given_up(halves: Halves, reason: str) -> Outcome:
+def _given_up(halves: Halves, reason: Reason) -> Outcome:
     return Outcome((), dict.fromkeys(halves.leaves, reason), stuck=tuple(halves.leaves))
 
 
@@ -226,7 +239,7 @@ def _differentiated(stacks: Mapping[str, Stack], model: Graph, halves: Halves) -
     }
 
 
-def _summed_together(graph: Graph, params: Mapping[str, Value]) -> dict[str, str]:
+def _summed_together(graph: Graph, params: Mapping[str, Value]) -> dict[str, Reason]:
     """The leaves whose gradients all come out of one loop or branch, if those are most of the model."""
     groups: dict[Op, list[str]] = {}
     for marker in (op for op in graph.ops if op.leaf is not None):
@@ -241,7 +254,7 @@ def _summed_together(graph: Graph, params: Mapping[str, Value]) -> dict[str, str
             groups.setdefault(source, []).append(str(marker.leaf))
     half = sum(value.nbytes for value in params.values()) / 2
     return {
-        leaf: reasons.summed_in(op.name)
+        leaf: SummedIn(op.name)
         for op, leaves in groups.items()
         if sum(len(params[leaf].shape) > 1 for leaf in leaves) > 1
         and sum(params[leaf].nbytes for leaf in leaves) > half

@@ -16,6 +16,7 @@ from optaxext._step.holders import HeldArray, largest_arrays
 from optaxext._step.pipeline import Outcome
 from optaxext._step.step import TrainStep
 from optaxext._step.tracing import Call
+from optaxext._step.whole_step import prices_for, step_seconds
 from optaxext._tree.paths import quote_paths
 
 
@@ -48,6 +49,8 @@ class StepReport:
         measures: What `memory_limit` did and the arithmetic that it adds, in sentences.
         attention: Each place in the source that computes attention: `where` it is, its `kernel` and the `reason`. The
             kernel is "cudnn", "splash", "blocks", or None if it runs as written. Empty with `fuse_attention=False`.
+        seconds: Our estimate of a step's time on its device, from the step's arithmetic and memory traffic and the
+            device's published speed. Nothing is run, so it is no timing.
     """
 
     param_bytes: int
@@ -60,12 +63,14 @@ class StepReport:
     largest: tuple[HeldArray, ...] = ()
     measures: tuple[str, ...] = ()
     attention: tuple[AttentionSite, ...] = ()
+    seconds: float = 0.0
 
     def __str__(self) -> str:
         sizes = {"Parameters": self.param_bytes, "Optimizer state": self.state_bytes, "Temporaries": self.temp_bytes}
         lines = [f"{name:<16}{size:>18,} bytes" for name, size in (sizes | {"Peak": self.peak_bytes}).items()]
         if self.param_bytes:
             lines[-1] += f", {self.peak_bytes / self.param_bytes:.2f} times the parameters"
+        lines.append(f"By our estimate, a step takes {self.seconds:.3g} seconds.")
         total = len(self.in_backward) + len(self.after_backward)
         passes = (
             "the backward pass" if self.backward_passes == 1 else f"the last of {self.backward_passes} backward passes"
@@ -118,22 +123,28 @@ def describe_step(
     # The step itself is compiled, so that a later call finds the program ready.
     call, plan, traced = step.described(params, state, *args, **extra)
     compiled, outcome = traced.lower().compile(), Outcome.of(traced.jaxpr)
-    shardings = compiled.input_shardings[0]
+    try:
+        shardings = compiled.input_shardings[0]
+    except ValueError:  # JAX counts a mutable array that the loss closes over as one more argument, and then fails
+        shardings = jax.tree.map(lambda _: None, (call.params, state))
+    temp_bytes = compiled.memory_analysis().temp_size_in_bytes
+    seconds = prices_for(call).slowness * step_seconds(traced.jaxpr, call, temp_bytes, outcome.backward_passes)
     return StepReport(
         param_bytes=_bytes_on_one_device(call.params, shardings[0]),
         state_bytes=_bytes_on_one_device(state, shardings[1]),
-        temp_bytes=compiled.memory_analysis().temp_size_in_bytes,
+        temp_bytes=temp_bytes,
         peak_bytes=compiled_bytes(compiled, traced.jaxpr),
         backward_passes=outcome.backward_passes,
         in_backward=outcome.in_backward,
-        after_backward=dict(outcome.after_backward),
+        after_backward={leaf: str(reason) for leaf, reason in outcome.after_backward.items()},
         largest=largest_arrays(traced.jaxpr, call),
         measures=plan.sentences if plan else (),
-        attention=_attention_sites(call),
+        attention=_attention_sites(call, is_fused=plan is None or plan.measures.fuses_attention),
+        seconds=plan.seconds if plan else seconds,
     )
 
 
-def _attention_sites(call: Call) -> tuple[AttentionSite, ...]:
+def _attention_sites(call: Call, is_fused: bool) -> tuple[AttentionSite, ...]:
     if call.attention_device is None:
         return ()
 
@@ -142,7 +153,9 @@ def _attention_sites(call: Call) -> tuple[AttentionSite, ...]:
         return jax.tree.leaves(own.output(own.params))
 
     graph = Graph.of(jax.make_jaxpr(loss)(*map(jax.typeof, jax.tree.leaves(call.traced))))
-    return fuse_graph(graph, Target(call.attention_device))[1]
+    sites = fuse_graph(graph, Target(call.attention_device))[1]
+    reason = "No plan fits the memory limit with it fused."
+    return tuple(site if is_fused or site.kernel is None else AttentionSite(site.where, None, reason) for site in sites)
 
 
 def _bytes_on_one_device(tree: Any, shardings: Any) -> int:

@@ -4,23 +4,25 @@ import dataclasses
 import functools
 import math
 import warnings
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 from jax.extend.core import get_opaque_trace_state
 
 from optaxext._advice.mistakes import SetupWarning
+from optaxext._plan.measures import Measures
 from optaxext._step.advice import checked_setup, outcome_warnings
 from optaxext._step.arguments import refuse_deleted, unshared, without_statics
 from optaxext._step.devices import first_device, free_bytes
-from optaxext._step.estimates import shard_bytes, shard_shape, sharding_of
+from optaxext._step.estimates import argument_bytes
 from optaxext._step.holders import largest_arrays
-from optaxext._step.options import Measures, Options, Share, size_text
+from optaxext._step.options import Options, Share, size_text
 from optaxext._step.pipeline import Outcome, run_step
 from optaxext._step.planner import Plan, plan_step
 from optaxext._step.skipped import SkippedSteps
 from optaxext._step.tracing import Call
+from optaxext._step.whole_step import shard_bytes, shard_shape, sharding_of
 
 # By default XLA:CPU starts all that it can side by side, and so holds the temporaries of several tile loops at once.
 _IN_ORDER = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
@@ -42,14 +44,18 @@ class MemoryLimitError(ValueError):
         step = ox.train_step(loss_fn, tx, memory_limit=error.least_bytes)
     kernel, state, loss = step(kernel, tx.init(kernel), x)
     ```
-
-    Attributes:
-        least_bytes: The least peak that was found. As a `memory_limit`, it is met.
     """
 
-    def __init__(self, message: str, least_bytes: int) -> None:
+    def __init__(self, message: str, least_bytes: int | Callable[[], float]) -> None:
         super().__init__(message)
-        self.least_bytes = least_bytes
+        self._least_bytes = least_bytes
+
+    @property
+    def least_bytes(self) -> int:
+        """The least `memory_limit` that is met. If the arguments alone exceed the limit, reading this compiles."""
+        if callable(self._least_bytes):
+            self._least_bytes = int(self._least_bytes())
+        return self._least_bytes
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (str(self), self.least_bytes)
@@ -119,8 +125,11 @@ class TrainStep:
 
     def least_bytes(self, params: Any, state: Any, /, *args: Any) -> float:
         """The peak that a refusal names. Any limit from there up is kept."""
+        return self._least_bytes(self._call(params, state, args, {}))
+
+    def _least_bytes(self, call: Call) -> float:
         refusing = TrainStep(dataclasses.replace(self.options, memory_limit=1))
-        plan = refusing._plan(refusing._call(params, state, args, {}))
+        plan = refusing._plan(dataclasses.replace(call, options=refusing.options))
         return plan.peak_bytes if plan else math.inf
 
     def _call(self, params: Any, state: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Call:
@@ -133,7 +142,7 @@ class TrainStep:
         if is_first:
             sentences, self._is_reviewed = checked_setup(call.routed()), True
             _warn(sentences)
-        plan = self._plan(call)
+        plan = self._plan(call, must_fit)
         jitted = self._jitted(plan.measures if plan else Measures(), call, with_flags)
         if plan and must_fit and not plan.fits:
             raise MemoryLimitError(_refusal(call, plan, _trace(jitted, call).jaxpr), plan.peak_bytes)
@@ -145,7 +154,7 @@ class TrainStep:
         in_order = measures != Measures() and call.device.platform == "cpu" and _is_outermost()
         return self._jits(measures, in_order, call.device, with_flags)
 
-    def _plan(self, call: Call) -> Plan | None:
+    def _plan(self, call: Call, must_fit: bool = False) -> Plan | None:
         if self.options.memory_limit is None:
             return None
         leaves, structure = jax.tree.flatten(call.traced)
@@ -156,10 +165,12 @@ class TrainStep:
             _refuse_unknown_shardings(traced)
             abstract = call.routed().on([_abstract(leaf) if traced else leaf for leaf in leaves])
             can_compile = not traced or all(jax.typeof(leaf).sharding.mesh.empty for leaf in leaves)
-            limit, platform = int(self.limit_bytes(leaves)), call.device.platform
+            limit = int(self.limit_bytes(leaves))
+            if must_fit and argument_bytes(abstract) > limit:
+                raise MemoryLimitError(_early_refusal(abstract, limit), lambda: self._least_bytes(abstract))
             with jax.transfer_guard("allow"):  # tracing makes small constants, which are no part of the user's loop
                 self._plans[key] = plan_step(
-                    abstract, limit, lambda own: _trace(self._jitted(own, call), abstract), platform, can_compile
+                    abstract, limit, lambda own: _trace(self._jitted(own, call), abstract), can_compile
                 )
         return self._plans[key]
 
@@ -222,17 +233,39 @@ def _abstract(leaf: Any) -> jax.ShapeDtypeStruct:
     )
 
 
+def _early_refusal(call: Call, limit: int) -> str:
+    return "\n".join(
+        [
+            f"memory_limit is {size_text(limit)}, but the arguments alone take {size_text(argument_bytes(call))}.",
+            _stored_sizes(call),
+            "Nothing was compiled. This error's least_bytes finds the least peak, and describe_step lists the largest "
+            "temporaries too.",
+            _remedies(call),
+        ]
+    )
+
+
 def _refusal(call: Call, plan: Plan, closed: Any) -> str:
-    params, state = (sum(map(shard_bytes, jax.tree.leaves(tree))) for tree in (call.params, call.state))
     late = Outcome.of(closed).after_backward
     lines = [
         f"memory_limit is {size_text(plan.limit)}, but the least peak found is {size_text(plan.peak_bytes)} "
         f"({plan.peak_bytes:,} bytes).",
-        f"The parameters take {size_text(params)} and the optimizer's state {size_text(state)}.",
+        _stored_sizes(call),
         "By our estimate, the largest temporaries are:",
         *(f"  {array}" for array in largest_arrays(closed, call)[:5]),
         *(f"{leaf} {late[leaf]}" for leaf in list(late)[:1]),
-        "Raise memory_limit, or use a smaller batch, bfloat16 weights, an optimizer with less state, or more devices."
-        + ("" if call.options.donate else " With donate=False the parameters and the state exist twice."),
+        _remedies(call),
     ]
     return "\n".join(lines)
+
+
+def _stored_sizes(call: Call) -> str:
+    params, state = (sum(map(shard_bytes, jax.tree.leaves(tree))) for tree in (call.params, call.state))
+    return f"The parameters take {size_text(params)} and the optimizer's state {size_text(state)}."
+
+
+def _remedies(call: Call) -> str:
+    text = (
+        "Raise memory_limit, or use a smaller batch, bfloat16 weights, an optimizer with less state, or more devices."
+    )
+    return text if call.options.donate else f"{text} With donate=False the parameters and the state exist twice."

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optaxext._plan.measures import Measures
 from optaxext._program import versions
 from optaxext._program.gradients import PASS_START
 from optaxext._program.graph import Graph, Op, Value
@@ -25,7 +26,7 @@ from optaxext._step.arguments import (
     without_statics,
 )
 from optaxext._step.keywords import Recipients, find_recipients
-from optaxext._step.options import Measures, Options
+from optaxext._step.options import Options
 from optaxext._step.passes import prepare_loss
 from optaxext._step.update import traced_optimizer, updated
 from optaxext._tree.boxes import unbox

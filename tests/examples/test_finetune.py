@@ -68,7 +68,7 @@ def test_a_limit_that_is_too_small_is_refused_before_the_weights_are_read(run, m
     monkeypatch.delattr(Pretrained, "tensor")
     status, _, error = run("--memory-limit", "100KiB", "--clip", "history")
     assert status == 1
-    assert "--memory-limit is 100.00 KiB, but the least peak found is" in error
+    assert "--memory-limit is 100.00 KiB, but the arguments alone take" in error
 
 
 def test_a_name_that_the_hub_does_not_know_is_named(run, monkeypatch):

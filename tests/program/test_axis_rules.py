@@ -82,7 +82,7 @@ def test_a_block_of_a_table_finds_indices_of_any_type(dtype, mode, data):
 
 
 def test_every_rule_has_an_example():
-    tested_elsewhere = {calls.KERNEL, "optaxext_nan_if_nonfinite", "optaxext_old_if_nan"}
+    tested_elsewhere = {*calls.ATTENTION, "optaxext_nan_if_nonfinite", "optaxext_old_if_nan"}
     assert (EXAMPLES.keys() | COLLECTIVES.keys()) - tested_elsewhere == RULES.keys() - tested_elsewhere
 
 

@@ -18,9 +18,9 @@ import optax
 from jax import lax
 
 import optaxext as ox
+from optaxext._plan.measures import Measures
 from optaxext._rewrite.remat import Keep
 from optaxext._step import planner
-from optaxext._step.options import Measures
 
 ROWS, WIDTHS, WORDS = (67, 128, 257), (64, 67, 96), (127, 256, 521, 1031)
 TOKEN_TYPES = ("int8", "uint8", "int16", "uint16", "int32", "uint32")

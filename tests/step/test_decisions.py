@@ -14,11 +14,11 @@ from jax import lax
 from jax.sharding import AxisType
 
 import optaxext as ox
+from optaxext._plan.measures import Measures
 from optaxext._program import axis_rules
 from optaxext._program.graph import Op
 from optaxext._rewrite import tiled_call, tiles
 from optaxext._rewrite.remat import Keep
-from optaxext._step.options import Measures
 from tests.helpers import assert_close
 from tests.step.random_programs import ACTIVATIONS, HEADS, forced_plan, own_rounding, relative_error
 from tests.step.tools import slow_but, weights

@@ -109,7 +109,7 @@ def test_a_refusal_carries_a_limit_that_is_met_and_planning_needs_no_transfer():
         assert ox.describe_step(step, *arguments).peak_bytes <= caught.value.least_bytes
         results = jax.block_until_ready(step(*arguments))
         step(*results[:2], arguments[2])
-    assert f"({caught.value.least_bytes:,} bytes)" in str(caught.value)
+    assert "arguments alone take" in str(caught.value)
     assert pickle.loads(pickle.dumps(caught.value)).least_bytes == caught.value.least_bytes
 
 

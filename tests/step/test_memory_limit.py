@@ -51,7 +51,8 @@ def test_a_limit_that_is_met_changes_nothing():
 @pytest.mark.slow
 def test_a_refusal_comes_before_any_donation_and_names_a_limit_that_works():
     loss, params, args = decoder()
-    step, state = ox.train_step(loss, SGD, memory_limit=1000), SGD.init(params)
+    arguments = sum(leaf.nbytes for leaf in jax.tree.leaves((params, args)))
+    step, state = ox.train_step(loss, SGD, memory_limit=arguments + 1000), SGD.init(params)
     with pytest.raises(
         ValueError, match=r"(?s)memory_limit is.*least peak.*largest temporaries.*smaller batch"
     ) as error:
@@ -60,23 +61,33 @@ def test_a_refusal_comes_before_any_donation_and_names_a_limit_that_works():
     least = int(re.search(r"\(([\d,]+) bytes", str(error.value))[1].replace(",", ""))
     assert ox.describe_step(step, params, state, *args).peak_bytes == least
     assert compiler_peak(ox.train_step(loss, SGD, memory_limit=least), params, state, *args) <= least
+    for limit in (least - 1, (least + arguments) // 2):
+        with pytest.raises(ox.MemoryLimitError) as error:
+            ox.train_step(loss, SGD, memory_limit=limit).lower(params, state, *args)
+        assert error.value.least_bytes == least
 
 
 def deep_loss(params, x):
     return jnp.mean(jax.lax.scan(lambda x, kernel: (x + jnp.tanh(x @ kernel), None), x, params)[0] ** 2)
 
 
+def centred_loss(params, x):
+    """Its examples meet in every layer, so the batch cannot be sliced."""
+    return jnp.mean(jax.lax.scan(lambda x, kernel: (x - x.mean(0) + jnp.tanh(x @ kernel), None), x, params)[0] ** 2)
+
+
 @pytest.mark.parametrize(
-    ("rows", "limit", "tx", "words"),
+    ("loss", "rows", "limit", "tx", "words"),
     [
-        (2, 1.5, CLIPPED, ["second backward pass"]),
-        (512, 8, SGD, ["Remat"]),
-        (512, 4.5, SGD, ["Nested remat"]),
+        # Remat frees the room for two more layers' gradients.
+        (deep_loss, 2, 1.5, CLIPPED, ["Remat", "second backward pass"]),
+        (centred_loss, 512, 8, SGD, ["Remat"]),
+        (centred_loss, 512, 4.5, SGD, ["Nested remat"]),
     ],
 )
-def test_the_cheapest_measures_are_taken(rows, limit, tx, words):
+def test_the_cheapest_measures_are_taken(loss, rows, limit, tx, words):
     params, x = 0.1 * weights((36, 96, 96)), weights((rows, 96))
-    report, _ = compare(deep_loss, tx, params, [(x,)], memory_limit=limit * params.nbytes)
+    report, _ = compare(loss, tx, params, [(x,)], memory_limit=limit * params.nbytes)
     assert report.peak_bytes <= limit * params.nbytes
     assert len(report.measures) == len(words) + 1
     assert all(word in sentence for word, sentence in zip(words, report.measures, strict=False))

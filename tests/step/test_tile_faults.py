@@ -13,11 +13,12 @@ from jax.experimental.ode import odeint
 from jax.sharding import AxisType
 
 import optaxext as ox
+from optaxext._plan import search
+from optaxext._plan.measures import Measures
 from optaxext._program import axis_rules, costs, miscompiles
 from optaxext._rewrite import tile_loops
 from optaxext._rewrite.remat import Keep
-from optaxext._step import planner
-from optaxext._step.options import Measures
+from optaxext._step import estimates
 from tests.helpers import assert_close
 from tests.step.random_programs import TOKEN_TYPES
 from tests.step.test_transforms import run_both
@@ -149,11 +150,11 @@ def test_a_rule_that_fails_costs_only_its_own_region(monkeypatch):
 
 
 def sentence_of(loss, monkeypatch):
-    def forced(self):
-        self._fits(measures := Measures(tile_bytes=2**14))
-        return self._chosen(measures)
+    def forced(self, limit):
+        self._peak(priced := search.Priced(Measures(tile_bytes=2**14), 0.0, 0))
+        return priced
 
-    monkeypatch.setattr(planner._Planner, "plan", forced)
+    monkeypatch.setattr(search.Search, "plan", forced)
     head = weights((4, 1024))
     step = ox.train_step(loss, SGD, memory_limit="1GiB")
     return ox.describe_step(step, head, SGD.init(head), weights((256, 4))).measures[0]
@@ -189,16 +190,10 @@ def test_no_plan_offloads_where_a_gpu_reads_residuals_in_the_wrong_order(jaxlib,
     def loss(kernels, x):
         return lax.scan(lambda x, kernel: (jnp.tanh(x @ kernel), None), x, kernels)[0].sum()
 
-    def on_a_gpu(self):
-        self._platform = "gpu"
-        return plan(self)
-
-    plan, estimated, estimate = planner._Planner.plan, set(), planner.Estimates.of
+    estimated = set()
     monkeypatch.setattr(miscompiles, "JAXLIB", jaxlib)
-    monkeypatch.setattr(planner._Planner, "plan", on_a_gpu)
-    monkeypatch.setattr(
-        planner.Estimates, "of", lambda self, own: estimated.add(own.remat) or estimate(self, Measures())
-    )
+    monkeypatch.setattr(estimates, "can_offload_residuals", lambda _: miscompiles.can_offload_residuals("gpu"))
+    monkeypatch.setattr(estimates.Estimates, "least_bytes", lambda self, own: estimated.add(own.remat) or 1e9)
     kernels = weights((4, 8, 8))
     step = ox.train_step(loss, SGD, memory_limit=1)
     ox.describe_step(step, kernels, SGD.init(kernels), weights((4, 8)))

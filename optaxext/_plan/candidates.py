@@ -1,0 +1,74 @@
+"""The plans that the search considers, before it spends spare memory. They do not depend on the limit."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+
+from optaxext._plan.measures import Measures
+from optaxext._rewrite.batch_slices import Slices
+from optaxext._rewrite.remat import Keep
+
+_LEAST_TILE = 2**12
+_MOST_TILES = 16  # into which an activation is cut
+
+
+@dataclasses.dataclass(frozen=True)
+class Outline:
+    """What decides which measures a step can take.
+
+    Attributes:
+        largest_bytes: The size of the largest result of any matrix product.
+        activation_bytes: The size of what passes between two layers.
+        awaits_reduction: Whether a second backward pass would let more leaves step early.
+        can_offload: Whether the layers' inputs can wait in host memory.
+        has_attention: Whether any attention is fused.
+        batch_size: The length of the first axis of the `batch_inputs`, or 1 if the batch may not be sliced.
+        batch_inputs: The positions of the flat arguments that hold the batch.
+    """
+
+    largest_bytes: int
+    activation_bytes: int
+    awaits_reduction: bool = False
+    can_offload: bool = False
+    has_attention: bool = False
+    batch_size: int = 1
+    batch_inputs: tuple[int, ...] = ()
+
+
+def all_series(outline: Outline, fuses_attention: bool = True) -> Iterator[Sequence[Measures]]:
+    """Yields lists of plans in which each should hold less than the one before. The likeliest lists come first."""
+    keeps = [Keep.ALL, None, Keep.SOME]
+    if outline.can_offload:
+        keeps.append(Keep.ON_HOST)
+    for keep in keeps:
+        for second_pass in (False, True) if outline.awaits_reduction else (False,):
+            yield _with_tiles(Measures(keep, None, second_pass, None, fuses_attention), outline)
+        if keep is None and outline.batch_size > 1 and fuses_attention:
+            yield _with_slices(Measures(), outline)
+            yield _with_slices(Measures(Keep.ALL), outline)
+
+
+def thrifty_guess(outline: Outline) -> Measures:
+    """A plan whose peak is usually near the least."""
+    series = _with_tiles(Measures(Keep.SOME, second_pass=outline.awaits_reduction), outline)
+    return next((each for each in series if (each.tile_bytes or math.inf) <= outline.activation_bytes), series[-1])
+
+
+def _with_tiles(measures: Measures, outline: Outline) -> list[Measures]:
+    count = measures.slices.count if measures.slices else 1
+    size = 2 ** int(math.log2(max(_LEAST_TILE, outline.largest_bytes / count - 1)))
+    series = [measures, dataclasses.replace(measures, tile_bytes=size)]
+    while (size := size // 2) >= max(_LEAST_TILE, outline.activation_bytes / count / _MOST_TILES / 2):
+        series.append(dataclasses.replace(measures, tile_bytes=size))
+    return series
+
+
+def _with_slices(measures: Measures, outline: Outline) -> list[Measures]:
+    """Slices of ever fewer examples, and then tiles within the slices of one."""
+    sizes = [1]
+    for size in range(2, outline.batch_size // 2 + 1):
+        if outline.batch_size % size == 0 and size >= 2 * sizes[-1]:
+            sizes.append(size)
+    counts = [outline.batch_size // size for size in reversed(sizes)]
+    *series, last = (dataclasses.replace(measures, slices=Slices(count, outline.batch_inputs)) for count in counts)
+    return series + _with_tiles(last, outline)

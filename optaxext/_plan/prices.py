@@ -1,0 +1,114 @@
+"""What work costs on a device, in seconds.
+
+An accelerator's rates are its maker's published figures for dense products, times the share of them that large
+programs reach. They need only be good enough to rank plans. They depend on the kind of device alone, so that all hosts
+choose the same plan.
+"""
+
+import dataclasses
+import math
+import os
+from typing import Any, NamedTuple
+
+from optaxext._program.work import Work
+
+
+class _Published(NamedTuple):
+    half_teraflops: float
+    single_teraflops: float  # at JAX's default precision: TensorFloat-32 on a GPU that has it, bfloat16 on a TPU
+    memory_gigabytes: float  # a second, like the next two
+    link_gigabytes: float  # to other devices, in one direction
+    host_gigabytes: float
+
+
+# The first name that is part of a device's `device_kind` applies.
+_ACCELERATORS = {
+    "B200": _Published(2250, 1100, 8000, 900, 64),
+    "H200": _Published(989, 495, 4800, 450, 64),
+    "H100 PCIe": _Published(756, 378, 2000, 64, 64),
+    "H100": _Published(989, 495, 3350, 450, 64),
+    "A100-SXM4-40GB": _Published(312, 156, 1555, 300, 32),
+    "A100": _Published(312, 156, 2039, 300, 32),
+    "A10": _Published(125, 62.5, 600, 32, 32),
+    "L40S": _Published(362, 183, 864, 32, 32),
+    "L40": _Published(181, 90.5, 864, 32, 32),
+    "L4": _Published(121, 60, 300, 32, 32),
+    "T4": _Published(65, 8.1, 320, 16, 16),
+    "V100": _Published(125, 15.7, 900, 150, 16),
+    "RTX 4090": _Published(165, 83, 1008, 32, 32),
+    "RTX 3090": _Published(71, 35.6, 936, 32, 32),
+    "TPU v6": _Published(918, 918, 1640, 448, 32),
+    "TPU v5 lite": _Published(197, 197, 819, 200, 16),
+    "TPU v5": _Published(459, 459, 2765, 600, 16),
+    "TPU v4": _Published(275, 275, 1200, 300, 16),
+}
+_UNKNOWN = {"gpu": "A100", "tpu": "TPU v5 lite"}
+_REACHED = 0.8  # of a published rate
+
+# Measured on two cores of an AMD EPYC. A CPU has no faster products in half precision.
+_CPU_CORES = 2
+_CPU = Work(
+    half_flops=400e9,
+    single_flops=440e9,
+    convolution_flops=420e9,
+    kernel_flops=170e9,
+    block_flops=170e9,
+    instructions=90e9,
+    moved_bytes=55e9,
+    host_bytes=55e9,
+    exchanged_bytes=5e9,
+    gathered_bytes=5e9,
+    launches=500e3,
+)
+# XLA:CPU allocates its temporaries anew for each step. The allocator reuses up to 32 MiB, and the system zeroes more.
+_CPU_FRESH_BYTES, _REUSED_BYTES = 6e9, 2**25
+
+
+@dataclasses.dataclass(frozen=True)
+class Prices:
+    """A device's speed.
+
+    Attributes:
+        rates: How much of each kind of work it does in a second.
+        fresh_bytes: How many bytes of temporaries it sets up in a second.
+        slowness: A factor for all times, which changes no choice. It is the only figure that may differ between hosts.
+    """
+
+    rates: Work
+    fresh_bytes: float = math.inf
+    slowness: float = 1.0
+
+    def seconds(self, work: Work, held_bytes: float = 0) -> float:
+        """The time of `work` that holds so many bytes of temporaries, without the `slowness`."""
+        working = sum(amount / rate for amount, rate in zip(work, self.rates, strict=True))
+        return working + max(0, held_bytes - _REUSED_BYTES) / self.fresh_bytes
+
+
+def prices_of(device: Any, are_weights_split: bool = False) -> Prices:
+    if device.platform == "cpu":
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or _CPU_CORES
+        prices = Prices(_CPU, _CPU_FRESH_BYTES, _CPU_CORES / cores)
+    else:
+        names = (name for name in _ACCELERATORS if name.lower() in device.device_kind.lower())
+        prices = Prices(_accelerator_rates(_ACCELERATORS[next(names, _UNKNOWN.get(device.platform, "A100"))]))
+    if are_weights_split:
+        return prices
+    return dataclasses.replace(prices, rates=prices.rates._replace(gathered_bytes=math.inf))
+
+
+def _accelerator_rates(published: _Published) -> Work:
+    half, single = (1e12 * _REACHED * rate for rate in published[:2])
+    memory, link, host = (1e9 * _REACHED * rate for rate in published[2:])
+    return Work(
+        half_flops=half,
+        single_flops=single,
+        convolution_flops=half,
+        kernel_flops=0.6 * half,  # as FlashAttention's kernels reach
+        block_flops=8 * memory,  # each score goes through memory several times
+        instructions=10 * memory,
+        moved_bytes=memory,
+        host_bytes=host,
+        exchanged_bytes=link,
+        gathered_bytes=link,
+        launches=1 / 3e-6,
+    )
