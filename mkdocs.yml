@@ -103,5 +103,6 @@ nav:
   - Going further:
       - extending.md
       - checkpoint-format.md
+      - changelog.md
       - contributing.md
       - rewriter.md

@@ -65,6 +65,7 @@ def _training_steps(rounds: int, shape: Shape, sequences: int) -> Figures:
     contenders = {}
     for mode, txs in modes.items():
         for name, tx in txs.items():
-            step = ox.train_step(model.loss, tx, in_backward=mode)
+            # The optimizers alone differ, so the step adds nothing of its own.
+            step = ox.train_step(model.loss, tx, in_backward=mode, on_nonfinite="propagate", fuse_attention=False)
             contenders[name] = compiled(step, jax.tree.map(jnp.copy, params), tx.init(params), batch)
     return race(contenders | torch_steps(params, batch, float(jax.jit(model.loss)(params, batch)), RATE), rounds)

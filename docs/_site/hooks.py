@@ -14,6 +14,7 @@ from mkdocs.structure.files import File, Files
 from nbconvert import MarkdownExporter
 
 ROOT = Path(__file__).parents[2]
+ROOT_PAGES = {"README.md": "index.md", "CHANGELOG.md": "changelog.md"}
 # Code is matched first, so that a subscript followed by a call is not taken for a link.
 CODE_OR_LINK = re.compile(r"```.*?```|`[^`\n]*`|\]\((?P<path>[^)#:\s]+)(?P<anchor>#[^)]*)?\)", re.DOTALL)
 
@@ -25,7 +26,8 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
     linked: set[str] = set()
     for page in files.documentation_pages():
         page.content_string = relinked(page.content_string, f"docs/{page.src_uri}", linked)
-    add("index.md", relinked((ROOT / "README.md").read_text(encoding="utf-8"), "README.md", linked))
+    for name, uri in ROOT_PAGES.items():
+        add(uri, relinked((ROOT / name).read_text(encoding="utf-8"), name, linked))
     add("style.css", Path(__file__).with_name("style.css").read_bytes())
     for path in sorted(ROOT.glob("notebooks/*.ipynb")):
         name, (text, pictures) = f"notebooks/{path.name}", as_markdown(path)
@@ -40,8 +42,8 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
 
 def site_uri(name: str) -> str:
     """Where the site has the repository's file `name`."""
-    if name == "README.md":
-        return "index.md"
+    if name in ROOT_PAGES:
+        return ROOT_PAGES[name]
     if name.startswith(("docs/", "notebooks/")):
         return name.removeprefix("docs/").replace(".ipynb", ".md")
     return f"files/{name.lstrip('.')}.md"
