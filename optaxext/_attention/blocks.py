@@ -18,7 +18,7 @@ import numpy as np
 from jax import lax
 
 from optaxext._attention.definition import Attention, Shape, scores_shape
-from optaxext._attention.formulas import evaluate
+from optaxext._attention.formulas import evaluate, varying_alike
 from optaxext._attention.grid import (
     ALL_BLOCKS,
     OF_KEYS,
@@ -214,21 +214,12 @@ def attend_by_blocks(
 
     # A small fill, such as -1e4, only hides a score once the products are known to be smaller.
     if may_hide(attention) and needed.all():
-        queries, keys, _, *sides = lax.stop_gradient(_varying_alike(operands))
+        queries, keys, _, *sides = lax.stop_gradient(operands)
         largest = largest_product(queries, keys, attention.wide_dtype).reshape((1,) * len(shape))
         (needed,), count = call_kernel(finder, largest, *sides), None
     else:
         needed, count = jnp.asarray(needed.reshape((1,) * (len(shape) - 2) + needed.shape)), int(needed.sum())
-    return _attend(_Forward(attention, blocking, count, platform == "cpu"), *_varying_alike([*operands, needed]))
-
-
-def _varying_alike(arrays: Sequence[jax.Array]) -> list[jax.Array]:
-    """Inside `shard_map`, each array is made to vary along all axes of the mesh that any does."""
-    own = [jax.typeof(array).manual_axis_type.varying for array in arrays]
-    missing = [tuple(sorted(frozenset().union(*own) - axes)) for axes in own]
-    return [
-        lax.pcast(array, axes, to="varying") if axes else array for array, axes in zip(arrays, missing, strict=True)
-    ]
+    return _attend(_Forward(attention, blocking, count, platform == "cpu"), *varying_alike([*operands, needed]))
 
 
 @jax.tree_util.register_static

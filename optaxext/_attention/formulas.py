@@ -137,9 +137,18 @@ def evaluate(root: Formula, arguments: Sequence[Any], sides: Sequence[Any] | Map
             return operands[0].astype(arguments[0].dtype if part.is_score and is_real(part.dtype) else part.dtype)
         if part.is_score:
             operands = [_widened(operand, arguments[0].dtype) for operand in operands]
-        return _apply(part, jnp.broadcast_arrays(*operands))
+        return _apply(part, varying_alike(jnp.broadcast_arrays(*operands)))
 
     return value(root)
+
+
+def varying_alike(arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """Inside `shard_map`, each array is made to vary along all axes of the mesh that any does."""
+    own = [jax.typeof(array).manual_axis_type.varying for array in arrays]
+    missing = [tuple(sorted(frozenset().union(*own) - axes)) for axes in own]
+    return [
+        lax.pcast(array, axes, to="varying") if axes else array for array, axes in zip(arrays, missing, strict=True)
+    ]
 
 
 def _widened(array: jax.Array, dtype: Any) -> jax.Array:

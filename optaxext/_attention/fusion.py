@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import ad
 
@@ -54,9 +55,8 @@ def fuse_graph(graph: Graph, target: Target) -> tuple[Graph, tuple[AttentionSite
     sites: list[AttentionSite] = []
     try:
         fused = _Fusion(target, sites).fused(graph, Scope({}, set()))
-        if any(
-            site.reason == USED_ELSEWHERE for site in sites
-        ):  # a loop or a call may return weights that nobody reads
+        if any(site.reason == USED_ELSEWHERE for site in sites):
+            # A loop or a call may return weights that nobody reads.
             sites.clear()
             live = Graph.of(versions.without_dead_code(graph.jaxpr()), graph.inputs)
             fused = _Fusion(target, sites).fused(live, Scope({}, set()))
@@ -101,7 +101,7 @@ class _Fusion:
         """None if nothing changes. The result may read values of the `outer` programs."""
         if not _may_attend(graph.ops):
             return None
-        graph = calls.inline_jits(graph)
+        graph = calls.inline_jits(graph).expanded(_as_multiplication)
         graph = graph.rebuilt(graph.ops)
         arguments = [value for value in graph.inputs if value not in outer.producers and value.constant is None]
         scope = Scope({**outer.producers, **graph.producers}, graph.descendants([*outer.varying, *arguments]))
@@ -151,6 +151,25 @@ class _Fusion:
 
 def _may_attend(ops: Sequence[Op]) -> bool:
     return {"dot_general", "exp", "reduce_sum"} <= {each.name for op in ops for each in calls.nested_ops(op)}
+
+
+def _as_multiplication(op: Op) -> Graph | None:
+    """An einsum that sums over nothing and only scales an array, as BERT's mask of the heads does, is elementwise."""
+    if op.name != "dot_general" or len({value.aval.dtype for value in op.values}) > 1:
+        return None
+    (summed, _), batched = op.params["dimension_numbers"]
+    if summed or op.params["out_sharding"] is not None or all(len(own.shape) > len(batched[0]) for own in op.inputs):
+        return None
+
+    def multiplied(*operands: jax.Array) -> list[jax.Array]:
+        aligned = []
+        for operand, axes in zip(operands, batched, strict=True):
+            in_front = jnp.moveaxis(operand, axes, range(len(axes)))
+            aligned.append(jnp.expand_dims(in_front, range(operand.ndim, len(op.outputs[0].shape))))
+        return [lax.mul(*aligned)]
+
+    with op.source(), op.context():
+        return Graph.traced(multiplied, op.inputs)
 
 
 def _visible_inputs(op: Op, index: int, program: Graph) -> list[Value]:

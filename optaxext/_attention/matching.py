@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optaxext._attention.definition import Attention
-from optaxext._attention.formulas import Formula, evaluate, is_real
+from optaxext._attention.formulas import Formula, evaluate, is_real, varying_alike
 from optaxext._attention.layouts import (
     Factor,
     Layout,
@@ -86,7 +86,7 @@ class Match:
         if self.sink is not None:
             sink = evaluate(self.sink, (), operands[3:]).astype(self.attention.wide_dtype)
             operands.append(jnp.expand_dims(sink, range(operands[0].ndim - sink.ndim)))
-        return operands
+        return varying_alike(operands)
 
     def restored(self, result: jax.Array) -> jax.Array:
         axes = [[factor] for factor in self.result_factors]
@@ -99,7 +99,7 @@ def match_region(region: Region, graph: Graph, scope: Scope) -> Match:
     query, key = _first_operands(region)
     (values,) = (Window.whole(own, region.value_layout) for own in region.mix.inputs if own not in region.layouts)
     scores = region.layouts[region.product.outputs[0]]
-    rows = [factor for factor in factors_of(scores) if not runs_along(key.layout, [factor])]
+    rows = [factor for factor in factors_of(scores) if not runs_along(key.layout + values.layout, [factor])]
     _check_sizes(query, key, values, rows, region.keys)
 
     reader = Reader(region, scope, rows)

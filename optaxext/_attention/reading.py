@@ -27,6 +27,8 @@ from optaxext._program import calls
 from optaxext._program.axis_rules import axis_mappings
 from optaxext._program.graph import Graph, Op, Value
 
+_OVER_KEYS = {"reduce_max": formulas.ROW_MAX, "reduce_sum": formulas.ROW_SUM, "dot_general": formulas.MIX}
+
 
 @dataclasses.dataclass(frozen=True)
 class Scope:
@@ -91,10 +93,8 @@ class Reader:
         scores = [self.of(operand) for operand in op.inputs if operand in self._region.layouts]
         if op.name in IDENTITIES | REARRANGEMENTS | {"slice"}:
             return scores[0]
-        if name := {"reduce_max": formulas.ROW_MAX, "reduce_sum": formulas.ROW_SUM, "dot_general": formulas.MIX}.get(
-            op.name
-        ):
-            return formula(name, scores, dtype)
+        if op.name in _OVER_KEYS:
+            return formula(_OVER_KEYS[op.name], scores, dtype)
 
         operands = []
         for operand in op.inputs:

@@ -75,6 +75,8 @@ LEARNED = {
     "relative bias": (lambda s, table: softmax(s + table[np.clip(ROWS - COLUMNS, 0, 7)].transpose(2, 0, 1)), (8, 2)),
     "temperature": (lambda s, scale: softmax(causal(s * jnp.exp(scale))), ()),
     "gate": (lambda s, gate: softmax(causal(s)) * gate, (2, 1, T)),
+    "a mask of the heads": (lambda s, mask: jnp.einsum("...hqk,h->...hqk", softmax(s), mask), (2,)),
+    "a scale by einsum": (lambda s, scale: softmax(jnp.einsum("qh,hqk->hqk", scale, s)), (T, 2)),
     "sink last": (lambda s, sink: softmax(joined(causal(s), sink))[..., :-1], (2, 1, 1)),
     "sink first": (lambda s, sink: softmax(joined(sink, causal(s, -jnp.inf)))[..., 1:], (2, 1, 1)),
     "sink in the total": (lambda s, sink: with_sink_in_the_total(causal(s), sink), (2, 1, 1)),
@@ -243,6 +245,13 @@ def test_weights_that_are_returned_stay_whole():
     (site,) = sites(function, QKV)
     assert site.kernel is None
     assert "used elsewhere" in site.reason
+
+
+def test_values_that_differ_between_queries_are_left_as_they_are():
+    """A dense mixture of experts weights each token's own values."""
+    (site,) = sites(lambda x, outputs: jnp.einsum("te,ted->td", softmax(x @ x.T), outputs), QKV[0][0], normal(T, T, 2))
+    assert site.kernel is None
+    assert "as fast as written" in site.reason
 
 
 def test_short_sequences_are_left_as_they_are():
