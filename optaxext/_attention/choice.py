@@ -54,8 +54,9 @@ def choose_kernel(match: Match, target: Target, is_sharded: bool) -> Choice:
     if not variants:
         reason = "It has a bias, a soft cap, a sink, dropout or a layout that the device's kernel does not take."
         return Choice("blocks", reason, by_blocks)
+    is_varying = any(own.value.aval.manual_axis_type.varying for own in match.operands)
     for plain in variants:
-        if objection := kernel.objection(plain, operands, is_sharded):
+        if objection := kernel.objection(plain, operands, device, is_sharded or is_varying):
             return Choice("blocks", objection, by_blocks)
         if fault := find_fault(kernel, plain, attention, known_sides, operands, device):
             reason = f"The {kernel.name} kernel is not used on {device.device_kind}: on a sample, {fault}."

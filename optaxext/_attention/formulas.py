@@ -26,6 +26,8 @@ CUSTOM = "custom"  # a function with its own derivative; the formulas of its val
 # These are not elementwise. They only serve to recognise a softmax, and are never evaluated.
 ROW_MAX, ROW_SUM, WITH_SINK, MIX = "row max", "row sum", "with sink", "mix"
 
+_LARGEST_FILL = -(2.0**13)  # a little over -1e4, the mildest in common use
+
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Formula:
@@ -137,7 +139,9 @@ def evaluate(root: Formula, arguments: Sequence[Any], sides: Sequence[Any] | Map
             return operands[0].astype(arguments[0].dtype if part.is_score and is_real(part.dtype) else part.dtype)
         if part.is_score:
             operands = [_widened(operand, arguments[0].dtype) for operand in operands]
-        return _apply(part, varying_alike(jnp.broadcast_arrays(*operands)))
+        result = _apply(part, varying_alike(jnp.broadcast_arrays(*operands)))
+        may_add_fill = part.is_score and part.name in ("add", "sub") and part.sides()
+        return _absorbed(result, part.dtype) if may_add_fill else result
 
     return value(root)
 
@@ -149,6 +153,14 @@ def varying_alike(arrays: Sequence[jax.Array]) -> list[jax.Array]:
     return [
         lax.pcast(array, axes, to="varying") if axes else array for array, axes in zip(arrays, missing, strict=True)
     ]
+
+
+def _absorbed(scores: jax.Array, dtype: np.dtype) -> jax.Array:
+    """In half precision, a mask's fill absorbs the score that it is added to. That decides a row with only fills."""
+    if not is_real(dtype) or dtype.itemsize > 2:
+        return scores
+    rounded = lax.reduce_precision(scores, jnp.finfo(scores.dtype).nexp, jnp.finfo(dtype).nmant)
+    return jnp.where(scores < _LARGEST_FILL, rounded, scores)
 
 
 def _widened(array: jax.Array, dtype: Any) -> jax.Array:

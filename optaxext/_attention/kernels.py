@@ -12,6 +12,8 @@ import jax.numpy as jnp
 
 from optaxext._attention.plain import CAUSAL, FULL, Plain
 
+_AMPERE = 8
+
 
 class VendorKernel(abc.ABC):
     name: ClassVar[str]
@@ -20,7 +22,7 @@ class VendorKernel(abc.ABC):
     def serves(self, device: Any) -> bool: ...
 
     @abc.abstractmethod
-    def objection(self, plain: Plain, operands: Sequence[Any], is_sharded: bool) -> str | None:
+    def objection(self, plain: Plain, operands: Sequence[Any], device: Any, is_sharded: bool) -> str | None:
         """Why it cannot take these queries, keys and values, or None if it can."""
 
     @abc.abstractmethod
@@ -50,16 +52,15 @@ class Cudnn(VendorKernel):
     name = "cudnn"
 
     def serves(self, device: Any) -> bool:
-        """NVIDIA's GPUs from Ampere on. AMD's give a name in place of a number."""
-        capability = re.fullmatch(r"(\d+)\.\d+", str(getattr(device, "compute_capability", "")))
-        return capability is not None and int(capability[1]) >= 8
+        return _generation(device) >= _AMPERE
 
-    def objection(self, plain: Plain, operands: Sequence[Any], is_sharded: bool) -> str | None:
+    def objection(self, plain: Plain, operands: Sequence[Any], device: Any, is_sharded: bool) -> str | None:
         (length, width), (count, value_width) = operands[0].shape[-2:], operands[2].shape[-2:]
         if {operand.dtype for operand in operands} not in ({jnp.dtype(jnp.bfloat16)}, {jnp.dtype(jnp.float16)}):
             return "cuDNN takes half precision only."
-        if width != value_width or width % 8 or width > 256:
-            return "cuDNN takes keys and values of one width, which is a multiple of 8 up to 256."
+        widest = 256 if _generation(device) > _AMPERE else 128
+        if width != value_width or width % 8 or width > widest:
+            return f"cuDNN takes keys and values of one width, which is a multiple of 8 up to {widest}."
         if plain.has_mask and (length % 2 or count % 2):
             return "cuDNN takes a mask at even lengths only."
         if plain.band != FULL and (plain.band.after != 0 or length != count or (plain.band.before or 0) < 0):
@@ -79,6 +80,12 @@ class Cudnn(VendorKernel):
         )
 
 
+def _generation(device: Any) -> int:
+    """The major compute capability of an NVIDIA GPU, or else 0. AMD's give a name in place of a number."""
+    capability = re.fullmatch(r"(\d+)\.\d+", str(getattr(device, "compute_capability", "")))
+    return int(capability[1]) if capability else 0
+
+
 @dataclasses.dataclass(frozen=True)
 class Splash(VendorKernel):
     name = "splash"
@@ -87,9 +94,9 @@ class Splash(VendorKernel):
     def serves(self, device: Any) -> bool:
         return bool(device.platform == "tpu")
 
-    def objection(self, plain: Plain, operands: Sequence[Any], is_sharded: bool) -> str | None:
+    def objection(self, plain: Plain, operands: Sequence[Any], device: Any, is_sharded: bool) -> str | None:
         if is_sharded:
-            return "The splash kernel runs on one device, or inside shard_map."
+            return "The splash kernel runs on one device, or inside a shard_map with check_vma=False."
         if plain.has_mask:
             return "The splash kernel takes a mask that is a constant window."
         if len({operand.dtype for operand in operands}) > 1 or operands[0].dtype not in (jnp.bfloat16, jnp.float32):

@@ -12,7 +12,7 @@ import optaxext as ox
 from optaxext._attention import kernels
 from optaxext._attention.kernels import Cudnn, Splash
 from optaxext._attention.plain import CAUSAL, FULL, Band, Plain
-from tests.attention.tools import assert_close, check, normal, sites, with_gradients
+from tests.attention.tools import assert_close, check, normal, operands, sites, with_gradients
 
 T = 256
 ROWS, COLUMNS = np.ogrid[:T, :T]
@@ -129,6 +129,24 @@ def test_a_bias_that_starts_at_zero_gets_its_gradient(install):
     check(lambda x: function(x[:3], x[3]), (*QKV, jnp.zeros((T, T))), kernels=("cudnn",), tolerance=0.03)
 
 
+def test_a_mask_that_is_an_argument_goes_to_the_kernel_inside_shard_map(install):
+    install(StandIn())
+    function = on_two_devices(lambda x, mask: jax.nn.softmax(masked(x[0] @ x[1].mT, mask)) @ x[2])
+    mask = np.array([T, 100])[:, None, None] > COLUMNS
+    check(function, operands(2, T, 8, dtype=jnp.bfloat16), mask, kernels=("cudnn",), tolerance=0.05)
+
+
+def on_two_devices(function, **options):
+    mesh = jax.make_mesh((2,), ("batch",), axis_types=(jax.sharding.AxisType.Auto,))
+    return jax.shard_map(function, mesh=mesh, in_specs=jax.P("batch"), out_specs=jax.P("batch"), **options)
+
+
+@pytest.mark.parametrize(("capability", "is_taken"), [("8.0", False), ("9.0", True)])
+def test_cudnn_takes_wide_heads_from_hopper_on(capability, is_taken):
+    wide, device = jax.ShapeDtypeStruct((T, 256), jnp.bfloat16), types.SimpleNamespace(compute_capability=capability)
+    assert (Cudnn().objection(Plain(1.0), [wide] * 3, device, is_sharded=False) is None) == is_taken
+
+
 def missing_library(attend, *arrays):
     raise RuntimeError("cuDNN is not detected.")
 
@@ -175,3 +193,12 @@ class InterpretedSplash(Splash):
 def test_splash_in_the_interpreter(install, mask):
     install(InterpretedSplash(interpret=True))
     check(model(lambda s: masked(s, mask)), QKV, kernels=("splash",), tolerance=0.03)
+
+
+@pytest.mark.parametrize(
+    ("check_vma", "kernel"), [(True, "blocks"), pytest.param(False, "splash", marks=pytest.mark.slow)]
+)
+def test_splash_runs_inside_a_shard_map_that_does_not_check_types(install, check_vma, kernel):
+    install(InterpretedSplash(interpret=True))
+    function = on_two_devices(lambda x: jax.nn.softmax(x[0] @ x[1].mT / 4) @ x[2], check_vma=check_vma)
+    check(function, operands(2, T, 8), kernels=(kernel,), tolerance=0.03)

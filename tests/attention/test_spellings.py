@@ -161,6 +161,15 @@ def test_a_row_with_no_visible_key_gives_what_the_model_gave(name):
     check(weighted(MASKED[name]), QKV, left_padded)
 
 
+@pytest.mark.parametrize(("dtype", "fill"), [(jnp.float16, -65504), (jnp.bfloat16, -1e4)])
+def test_a_fill_absorbs_the_scores_that_it_absorbs_in_half_precision(dtype, fill):
+    """The first queries see no key, so the model gives them the mean of all values."""
+    function, x = weighted(lambda s, added: softmax(s + added)), operands(2, T, 8, dtype=dtype)
+    added = jnp.asarray(np.where((COLUMNS <= ROWS) & (COLUMNS >= 9), 0, fill), dtype)
+    found = jax.jit(ox.fuse_attention(function))(x, added)
+    assert_close(found[:, :9], function(x, added)[:, :9], 0.03)
+
+
 def test_a_row_of_minus_infinity_is_nan_and_no_other_is():
     function, mask = weighted(lambda s, mask: softmax(jnp.where(mask, s, -jnp.inf))), COLUMNS > ROWS + 100
     found = jax.jit(ox.fuse_attention(function))(QKV, mask)
