@@ -49,8 +49,9 @@ class Case:
         """Optax's optimizers get the plain step."""
         if contender == LIMITED:
             return ox.train_step(self.model.loss, self.optimizer(contender), memory_limit=self.limit)
-        mode = "auto" if contender == BY_HAND else False
-        return ox.train_step(self.model.but(remat=True).loss, self.optimizer(contender), in_backward=mode)
+        plain: dict[str, Any] = {"in_backward": False, "fuse_attention": False, "on_nonfinite": "propagate"}
+        options = {} if contender == BY_HAND else plain
+        return ox.train_step(self.model.but(remat=True).loss, self.optimizer(contender), **options)
 
     def abstract_arguments(self, contender: str) -> tuple[Any, Any, Any]:
         params, batch = self.model.abstract_inputs(self.sequences, self.length)

@@ -96,7 +96,7 @@ def _unet_loss(params: Any, frozen: Any, batch: jax.Array, policy: Policy) -> ja
 def unet(is_quick: bool) -> Model:
     key = jax.random.key(0)
     batch = jax.random.normal(key, (4, 8, 8, 3) if is_quick else (32, 32, 32, 3))
-    return Model(_unet_loss, jax.jit(_UNet().init)(key, batch), key, batch, optax.adamw(1e-3))
+    return Model(_unet_loss, jax.jit(_UNet().init)(key, batch), key, batch, optax.sgd(1e-3))
 
 
 MODELS: dict[str, Callable[[bool], Model]] = {

@@ -81,7 +81,9 @@ class Search:
         self._reserve = reserve
         self._plain = self._priced(PLAIN)
         self._is_short = self._plain.seconds < _SHORT_STEP
-        self._corrections: dict[Measures, float] = {}  # what the compiler found beyond an estimate, as a share of it
+        # What the compiler has found beyond an estimate: in bytes that may not be spent, and as a share of it.
+        self._overspent: dict[Measures, float] = {}
+        self._excesses: dict[Measures, float] = {}
         self.peaks: dict[Measures, float] = {}
 
     def plan(self, limit: int) -> Priced:
@@ -90,11 +92,17 @@ class Search:
         for fuses_attention in self._attention_choices():
             while room > 0 and chosen is None and (best := self._fastest(room, fuses_attention)):
                 chosen = best if self._confirm(best, limit) else None
+            if chosen is not None:
+                break
         chosen = chosen or self._least(limit)
+        # No plan counts as faster than a short step that would stay as it is, given the room.
         return chosen._replace(seconds=max(chosen.seconds, self._plain.seconds)) if self._is_short else chosen
 
-    def _attention_choices(self) -> Sequence[bool]:
-        return (True, False) if self._estimator.outline.has_attention else (True,)
+    def _attention_choices(self) -> Iterator[bool]:
+        """Attention as it is written is a last resort."""
+        yield True
+        if self._estimator.outline.has_attention:
+            yield False
 
     def _fastest(self, room: int, fuses_attention: bool) -> Priced | None:
         best = None
@@ -108,15 +116,17 @@ class Search:
         return best
 
     def _fastest_of(self, series: Sequence[Measures], room: int, best: Priced | None) -> Priced | None:
-        """Ends after two plans in a row that are no faster, since smaller tiles and slices then only cost more."""
+        """Ends after a plan or two that are no faster, since smaller tiles and slices then only cost more."""
         fastest, misses = math.inf, 0
         for measures, estimate in self._worthwhile(series, room):
-            if (priced := self._filled(measures, estimate, room - self._correction(measures, estimate))) is None:
+            if not self._may_fit(measures, estimate, room):
                 continue
+            priced = self._filled(measures, estimate, room)
             if best is None or priced.seconds < best.seconds:
                 best = priced
             fastest, misses = (priced.seconds, 0) if priced.seconds < fastest else (fastest, misses + 1)
-            if misses == 2:
+            is_cutting_layers = (measures.tile_bytes or math.inf) <= self._estimator.outline.activation_bytes
+            if misses >= (1 if is_cutting_layers else 2):
                 break
         return best
 
@@ -139,11 +149,23 @@ class Search:
             if stalls == 2:
                 return
 
-    def _filled(self, measures: Measures, estimate: Estimate, room: float) -> Priced | None:
+    def _may_fit(self, measures: Measures, estimate: Estimate, room: float) -> bool:
+        """What the compiler has needed beyond one plan's estimate is expected of those with other tiles too."""
+        if measures in self.peaks:
+            return self.peaks[measures] <= self._estimator.fixed_bytes + room
+        alike = []
+        for known, share in self._excesses.items():
+            if dataclasses.replace(known, tile_bytes=measures.tile_bytes) == measures:
+                alike.append(share)
+        return (1 + self._margin + self._excesses.get(measures, min(alike, default=0))) * estimate.peak_bytes <= room
+
+    def _filled(self, measures: Measures, estimate: Estimate, room: float) -> Priced:
         """The plan with its spare memory spent on what saves most time."""
-        if (1 + self._margin) * estimate.peak_bytes > room:
-            return None
-        room = max(estimate.peak_bytes, room - self._reserve * estimate.peak_bytes)
+        # Kept gradients save so much time that they are worth the risk of a second compile.
+        is_bold = measures.second_pass or measures in self._overspent
+        room -= self._overspent.get(measures, 0) + (self._margin if is_bold else self._reserve) * estimate.peak_bytes
+        if room < estimate.peak_bytes:
+            return Priced(measures, estimate.seconds, estimate.peak_bytes)
         choices, options = best_choices(estimate.values, room), []
         sizes = [choice.nbytes for choice in choices]
         for gradients in (KeptGradients(), *estimate.gradients):
@@ -157,21 +179,16 @@ class Search:
         filled = dataclasses.replace(measures, kept_values=values.names, kept_gradient_bytes=gradients.nbytes)
         return Priced(filled, seconds, max(estimate.peak_bytes, peak_with(estimate.values, values)) + gradients.nbytes)
 
-    def _correction(self, measures: Measures, estimate: Estimate) -> float:
-        """What the compiler has needed beyond the estimate, for this plan or else for one with other tiles."""
-        alike = []
-        for known, share in self._corrections.items():
-            if dataclasses.replace(known, tile_bytes=measures.tile_bytes) == measures:
-                alike.append(share)
-        return estimate.peak_bytes * self._corrections.get(measures, min(alike, default=0))
-
     def _confirm(self, priced: Priced, limit: int) -> bool:
         """Whether the plan fits. If not, its estimate is corrected, so that it cannot seem to fit again."""
         peak, base = self._peak(priced), priced.measures.base
         if peak > limit and base != PLAIN:
             found = peak if math.isfinite(peak) else (1 + _DOUBT) * limit  # a compiler may refuse without a figure
             missing = found - self._estimator.fixed_bytes - priced.nbytes
-            self._corrections[base] = missing / self._priced(base).nbytes
+            self._overspent[base], bare = missing, self._priced(base)
+            # Kept values may live longer than we think, so only a far greater miss rules out the plan without them.
+            if priced.measures == base or found - limit > 2 * (priced.nbytes - bare.nbytes) > 0:
+                self._excesses[base] = missing / bare.nbytes
         return peak <= limit
 
     def _peak(self, priced: Priced) -> float:

@@ -54,6 +54,7 @@ class Estimates:
         self._traces: dict[Measures, Graph] = {}
         self._models: dict[Measures, Graph | None] = {}
         self._works: dict[Graph, dict[Op, Work]] = {}
+        self._stored: dict[Graph, list[tuple[int, int]]] = {}
         peak = step_peak(plain, call).nbytes
         self._known: dict[Measures, Estimate | None] = {PLAIN: Estimate(peak, step_seconds(plain, call, peak))}
 
@@ -75,7 +76,10 @@ class Estimates:
             # Such tiles would recompute whole layers, unless one loop of them holds the forward and the backward pass.
             has_loops = any(op.name in ("scan", "while") for op in whole.ops)
             return math.inf if has_loops else 2 * sum(self._leaf_bytes.values())
-        residuals = _residual_bytes(whole, (measures.tile_bytes or math.inf) * count) / count
+        if whole not in self._stored:
+            self._stored[whole] = list(_stored_sizes(whole))
+        untiled = (measures.tile_bytes or math.inf) * count
+        residuals = sum(nbytes for nbytes, layers in self._stored[whole] if nbytes <= layers * untiled) / count
         return gradients + residuals + tile if measures.slices else max(gradients, residuals + tile)
 
     def least_seconds(self, measures: Measures) -> float:
@@ -162,7 +166,8 @@ class Estimates:
         skippable: Sequence[KeptGradients] = ()
         if measures.second_pass:
             seconds += self._seconds(model, backward) + self.prices.seconds(gradient_exchange(self._call))
-            skippable = self._kept_gradients(model, backward, list(gradients.values()))
+            if measures.remat is not Keep.ON_HOST:  # only a whole scan is known to fetch its stacks from the host
+                skippable = self._kept_gradients(model, backward, list(gradients.values()))
             profile = [peak] * len(profile)
         seconds = (self._optimizer_seconds + seconds) * (_REMAT_SURCHARGE if measures.remat else 1)
         seconds += self.prices.seconds(Work(), peak)
@@ -250,23 +255,14 @@ def _residuals(model: Graph) -> list[Value]:
     return [value for value in read if value in model.producers and model.producers[value] not in backward]
 
 
-@functools.lru_cache(8)
-def _stored_sizes(model: Graph) -> list[tuple[int, int]]:
-    """The size of each residual that surely exists unless it is tiled, with the number of layers in it."""
-    return list(_find_stored(model))
-
-
-def _find_stored(model: Graph) -> Iterator[tuple[int, int]]:
+def _stored_sizes(model: Graph) -> Iterator[tuple[int, int]]:
+    """Yields the size of each residual that surely exists unless it is tiled, and the number of layers in it."""
     for value in _residuals(model):
         op = model.producers[value]
         if op.name == "scan":
             yield device_bytes(value), op.params["length"]
         elif op.name in calls.PRODUCTS or any(user.name == "fence" for user in model.users[value]):
             yield device_bytes(value), 1
-
-
-def _residual_bytes(model: Graph, tile_bytes: float) -> int:
-    return sum(nbytes for nbytes, layers in _stored_sizes(model) if nbytes <= layers * tile_bytes)
 
 
 def _find_batch(call: Call) -> tuple[int, tuple[int, ...]]:

@@ -128,7 +128,10 @@ def describe_step(
     except ValueError:  # JAX counts a mutable array that the loss closes over as one more argument, and then fails
         shardings = jax.tree.map(lambda _: None, (call.params, state))
     temp_bytes = compiled.memory_analysis().temp_size_in_bytes
-    seconds = prices_for(call).slowness * step_seconds(traced.jaxpr, call, temp_bytes, outcome.backward_passes)
+    if plan is None:
+        seconds = prices_for(call).slowness * step_seconds(traced.jaxpr, call, temp_bytes, outcome.backward_passes)
+    else:
+        seconds = plan.seconds
     return StepReport(
         param_bytes=_bytes_on_one_device(call.params, shardings[0]),
         state_bytes=_bytes_on_one_device(state, shardings[1]),
@@ -140,7 +143,7 @@ def describe_step(
         largest=largest_arrays(traced.jaxpr, call),
         measures=plan.sentences if plan else (),
         attention=_attention_sites(call, is_fused=plan is None or plan.measures.fuses_attention),
-        seconds=plan.seconds if plan else seconds,
+        seconds=seconds,
     )
 
 

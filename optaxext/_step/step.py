@@ -44,6 +44,10 @@ class MemoryLimitError(ValueError):
         step = ox.train_step(loss_fn, tx, memory_limit=error.least_bytes)
     kernel, state, loss = step(kernel, tx.init(kernel), x)
     ```
+
+    Args:
+        message: What holds the memory, and the remedies.
+        least_bytes: The least peak, or a function that finds it.
     """
 
     def __init__(self, message: str, least_bytes: int | Callable[[], float]) -> None:

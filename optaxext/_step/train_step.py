@@ -62,9 +62,10 @@ def train_step(
             layers still cannot be stepped in its loop. False gives the plain step.
         donate: Whether the step overwrites `params` and `state`. Without that, it needs room for both twice.
         memory_limit: The bytes that the step may use on one device: a number, a text such as "24GiB", "device" for
-            all that the device has free, or a share of that such as "90%". The step takes the cheapest measures that
-            fit: tiles, remat, nested remat, a second backward pass, and on an accelerator host memory. If none do,
-            its first call raises a `MemoryLimitError` before anything is donated.
+            all that the device has free, or a share of that such as "90%". The step takes the fastest plan that fits:
+            remat that keeps what there is room for, tiles, slices of the batch, a second backward pass, and on an
+            accelerator host memory. If none does, its first call raises a `MemoryLimitError` before anything is
+            donated.
         static_argnums: The arguments of `loss_fn` that are not traced. 1 is the first after `params`.
         loss_argnames: Keyword arguments that go to `loss_fn` alone, even if the optimizer has one of that name.
         pass_value: Whether `tx.update` gets this step's loss as `value`.
