@@ -89,7 +89,10 @@ def _plain_variants(match: Match, known_sides: Any) -> list[Plain]:
 
 def _has_bias(match: Match) -> bool:
     """Floats that differ between heads are a bias. Others may be a mask, which the step finds out when it runs."""
-    heads = max((axis for axis, size in enumerate(match.operands[1].shape[:-2]) if size > 1), default=0)
+    leading = match.operands[1].shape[:-2]
+    heads = max((axis for axis, size in enumerate(leading) if size > 1), default=0)
+    if heads == 0 and len(leading) > 1:
+        heads = 1  # with one head of keys, the first axis is the batch
     sides = [match.operands[3 + at] for at in match.attention.scores.sides()]
     floats = [side for side in sides if jnp.issubdtype(side.value.aval.dtype, jnp.floating)]
     return any(max(side.shape[heads:-2], default=1) > 1 for side in floats)

@@ -33,6 +33,8 @@ class VendorKernel(abc.ABC):
         """`attend` in the layout of `definition.py`. The last leading axis that the keys have is their heads."""
         leading = queries.shape[:-2]
         split = max((axis for axis, size in enumerate(keys.shape[:-2]) if size > 1), default=0)
+        if split == 0 and len(leading) > 1 and mask is not None and mask.shape[0] > 1:
+            split = 1  # one head of keys for each sequence, whose mask need not be repeated for the queries' heads
 
         def by_heads(array: jax.Array) -> jax.Array:
             moved = jnp.moveaxis(array, -2, split)

@@ -136,6 +136,22 @@ def test_a_mask_that_is_an_argument_goes_to_the_kernel_inside_shard_map(install)
     check(function, operands(2, T, 8, dtype=jnp.bfloat16), mask, kernels=("cudnn",), tolerance=0.05)
 
 
+def test_with_one_head_of_keys_a_mask_is_not_repeated_for_each_head(install, monkeypatch):
+    def function(x, added):
+        scores = jnp.einsum("bthd,bsd->bhts", x[0], x[1][:, :, 0]) / 4
+        return jnp.einsum("bhts,bsd->bthd", jax.nn.softmax(scores + added[:, None]), x[2][:, :, 0])
+
+    def attend(self, plain, queries, keys, values, mask, original=Cudnn.attend):
+        shapes.add(mask.shape)
+        return original(self, plain, queries, keys, values, mask)
+
+    install(StandIn())
+    shapes, added = set(), np.where(np.array([T, 100])[:, None, None] > COLUMNS, 0, -1e9)
+    monkeypatch.setattr(Cudnn, "attend", attend)
+    check(function, QKV, jnp.asarray(added, jnp.bfloat16), kernels=("cudnn",), tolerance=0.05)
+    assert shapes == {(1, 1, T, T), (2, 1, T, T)}  # the sample's and the model's
+
+
 def on_two_devices(function, **options):
     mesh = jax.make_mesh((2,), ("batch",), axis_types=(jax.sharding.AxisType.Auto,))
     return jax.shard_map(function, mesh=mesh, in_specs=jax.P("batch"), out_specs=jax.P("batch"), **options)
