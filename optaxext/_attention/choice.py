@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_batching import sequential_vmap
 
 from optaxext._advice.mistakes import SetupWarning
 from optaxext._attention import kernels
@@ -63,7 +64,8 @@ def choose_kernel(match: Match, target: Target, is_sharded: bool) -> Choice:
             warnings.warn(f"{reason} Attention runs by blocks, which is right but slower.", SetupWarning, stacklevel=2)
             return Choice("blocks", reason, by_blocks)
 
-    attend = functools.partial(_by_kernel, kernel, variants, attention, by_blocks)
+    run = kernel if target.is_certain else functools.partial(_with_loop_for_vmap, kernel)
+    attend = functools.partial(_by_kernel, run, variants, attention, by_blocks)
     if not target.is_certain:
         attend = functools.partial(_if_on, device, attend, by_blocks)
     reason = "It is a scaled product under a constant mask."
@@ -99,7 +101,11 @@ def _has_bias(match: Match) -> bool:
 
 
 def _by_kernel(
-    kernel: VendorKernel, variants: Sequence[Plain], attention: Attention, by_blocks: Attend, operands: Sequence[Any]
+    kernel: Callable[..., jax.Array],
+    variants: Sequence[Plain],
+    attention: Attention,
+    by_blocks: Attend,
+    operands: Sequence[Any],
 ) -> jax.Array:
     queries, keys, values, *sides = operands
 
@@ -115,6 +121,26 @@ def _by_kernel(
     branches = [functools.partial(by_blocks, operands), *(functools.partial(attend, own, mask) for own in variants)]
     is_exact &= ~_is_differentiated([side for side in sides if jnp.issubdtype(side.dtype, jnp.floating)])
     return lax.switch(jnp.where(is_exact, jnp.where(is_causal, 2, 1), 0), branches)
+
+
+def _with_loop_for_vmap(kernel: VendorKernel, plain: Plain, *arrays: Any) -> jax.Array:
+    """JAX's own rule for cuDNN under `vmap` fails on a mask that the heads share, and on keys that are not mapped."""
+
+    def with_backward(queries: Any, keys: Any, values: Any, mask: Any) -> tuple[jax.Array, Any]:
+        return jax.vjp(functools.partial(kernel, plain, mask=mask), queries, keys, values)
+
+    def with_residuals(*own: Any) -> tuple[jax.Array, list[Any]]:
+        # Each trace gives `backward` another structure, which a rule for `vmap` must not.
+        result, backward = with_backward(*own)
+        return result, jax.tree.leaves(backward)
+
+    def forward(*own: Any) -> tuple[jax.Array, Any]:
+        result, residuals = sequential_vmap(with_residuals)(*own)
+        return result, jax.tree.unflatten(jax.tree.structure(jax.eval_shape(with_backward, *own)[1]), residuals)
+
+    attend = jax.custom_vjp(lambda *own: sequential_vmap(functools.partial(kernel, plain))(*own))
+    attend.defvjp(forward, sequential_vmap(lambda backward, cotangent: (*backward(cotangent), None)))
+    return attend(*arrays)
 
 
 @jax.custom_jvp

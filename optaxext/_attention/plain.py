@@ -82,9 +82,8 @@ def find_band(attention: Attention, lengths: tuple[int, int], sides: Sequence[np
     first, last, are_ranges = computed_now(key, lambda *own: map_rows(visible_ranges, own, length, size), sides)
     positions = np.minimum(np.arange(0, length, size), length - size)[:, None, None] + np.arange(size)
     before, after = int(np.max(positions - first)), int(np.max(last - positions))
-    is_band = np.all(first == np.maximum(positions - before, 0)) and np.all(
-        last == np.minimum(positions + after, count - 1)
-    )
-    if not (are_ranges.all() and is_band):
+    starts_as_band = np.all(first == np.maximum(positions - before, 0))
+    ends_as_band = np.all(last == np.minimum(positions + after, count - 1))
+    if not (are_ranges.all() and starts_as_band and ends_as_band):
         return None
     return Band(before if first.any() else None, after if np.any(last < count - 1) else None)

@@ -129,6 +129,7 @@ def test_a_bias_that_starts_at_zero_gets_its_gradient(install):
     check(lambda x: function(x[:3], x[3]), (*QKV, jnp.zeros((T, T))), kernels=("cudnn",), tolerance=0.03)
 
 
+@pytest.mark.slow
 def test_a_mask_that_is_an_argument_goes_to_the_kernel_inside_shard_map(install):
     install(StandIn())
     function = on_two_devices(lambda x, mask: jax.nn.softmax(masked(x[0] @ x[1].mT, mask)) @ x[2])
@@ -136,6 +137,7 @@ def test_a_mask_that_is_an_argument_goes_to_the_kernel_inside_shard_map(install)
     check(function, operands(2, T, 8, dtype=jnp.bfloat16), mask, kernels=("cudnn",), tolerance=0.05)
 
 
+@pytest.mark.slow
 def test_with_one_head_of_keys_a_mask_is_not_repeated_for_each_head(install, monkeypatch):
     def function(x, added):
         scores = jnp.einsum("bthd,bsd->bhts", x[0], x[1][:, :, 0]) / 4
@@ -150,6 +152,21 @@ def test_with_one_head_of_keys_a_mask_is_not_repeated_for_each_head(install, mon
     monkeypatch.setattr(Cudnn, "attend", attend)
     check(function, QKV, jnp.asarray(added, jnp.bfloat16), kernels=("cudnn",), tolerance=0.05)
     assert shapes == {(1, 1, T, T), (2, 1, T, T)}  # the sample's and the model's
+
+
+def test_a_kernel_that_cannot_be_mapped_runs_under_vmap(install):
+    def unmappable(attend, *arrays):
+        refusing = jax.custom_batching.custom_vmap(lambda same: same)
+        refusing.def_vmap(lambda *_: pytest.fail("The kernel was mapped."))
+        return attend(*arrays) + 0 * refusing(jax.lax.stop_gradient(arrays[0]))
+
+    def gradients(function):
+        one = jax.grad(lambda *x: jnp.sum(function(x).astype(jnp.float32) ** 2), (0, 1, 2))
+        return jax.jit(jax.vmap(one, (0, None, None)))(jnp.stack([QKV[0], -QKV[0]]), *QKV[1:])
+
+    install(StandIn(unmappable))
+    assert [site.kernel for site in sites(causal, QKV)] == ["cudnn"]
+    assert_close(gradients(ox.fuse_attention(causal)), gradients(causal), 0.03)
 
 
 def on_two_devices(function, **options):
