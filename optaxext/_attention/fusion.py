@@ -7,7 +7,6 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -26,10 +25,10 @@ from optaxext._program import calls, versions
 from optaxext._program.blocks import on_mesh_of
 from optaxext._program.costs import device_bytes
 from optaxext._program.graph import Graph, Op, Value
+from optaxext._program.sources import source_line
 
 _CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
 _CLOSURE = "The model has a custom derivative that closes over a value. Pass that value to its function instead."
-_FRAMEWORKS = frozenset({"equinox", "flax", "haiku", "jax", "jaxtyping", "keras", "optaxext"})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,11 +120,11 @@ class _Fusion:
                 match = match_region(region, graph, scope)
                 _check_sharding(region, match, graph)
             except Unsupported as reason:
-                refusals.append(AttentionSite(_source_line(region.product), None, str(reason)))
+                refusals.append(AttentionSite(_where(region), None, str(reason)))
                 continue
             values = [*(operand.value for operand in match.operands), *region.layouts]
             choice = choose_kernel(match, self.target, any(device_bytes(value) < value.nbytes for value in values))
-            self.sites.append(AttentionSite(_source_line(region.product), choice.kernel, choice.reason))
+            self.sites.append(AttentionSite(_where(region), choice.kernel, choice.reason))
             inputs = tuple(operand.value for operand in match.operands)
             return Op("attention", inputs, (match.result,), functools.partial(_attend, match, choice, region.product))
         self.sites.extend(refusals[:1])
@@ -213,11 +212,5 @@ def _check_sharding(region: Region, match: Match, graph: Graph) -> None:
                 raise Unsupported("Its queries or keys are split between devices along the sequence.")
 
 
-def _source_line(op: Op) -> str:
-    """The innermost line that is not a framework's, so that two calls of one library function are two places."""
-    traceback = op.equation.source_info.traceback
-    for frame in traceback.frames if traceback else ():
-        path = Path(frame.file_name)
-        if not any(parent.name in _FRAMEWORKS and (parent / "__init__.py").exists() for parent in path.parents):
-            return f"{path.name}:{frame.line_num}"
-    return "an unknown line"
+def _where(region: Region) -> str:
+    return source_line(region.product) or "an unknown line"

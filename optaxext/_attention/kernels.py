@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from optaxext._attention.plain import CAUSAL, FULL, Plain
 
@@ -70,16 +71,39 @@ class Cudnn(VendorKernel):
         return None
 
     def attend(self, plain: Plain, queries: Any, keys: Any, values: Any, mask: Any) -> jax.Array:
-        return jax.nn.dot_product_attention(
-            queries,
-            keys,
-            values,
-            mask=mask,
+        mesh = jax.typeof(queries).sharding.mesh
+        batch, heads = _split_of(mesh, len(keys), keys.shape[2])
+
+        def placed(array: jax.Array, *spec: Any) -> jax.Array:
+            """cuDNN fails to compile unless all its arrays are split alike, which XLA's own choice need not be."""
+            spec = tuple(names if size > 1 else None for names, size in zip(spec, array.shape, strict=False))
+            is_split = math.prod(mesh.shape[name] for name in mesh.auto_axes) > 1
+            return lax.with_sharding_constraint(array, jax.NamedSharding(mesh, jax.P(*spec))) if is_split else array
+
+        result = jax.nn.dot_product_attention(
+            placed(queries, batch, None, heads),
+            placed(keys, batch, None, heads),
+            placed(values, batch, None, heads),
+            mask=None if mask is None else placed(mask, batch, heads),
             scale=plain.scale,
             is_causal=plain.band != FULL,
             local_window_size=None if plain.band.before is None else (plain.band.before, 0),
             implementation="cudnn",
         )
+        return placed(result, batch, None, heads)
+
+
+def _split_of(mesh: Any, sequences: int, heads: int) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The Auto axes of `mesh` that split the batch, and those that split the heads. Any other repeats the work."""
+    of_batch, of_heads = [], []
+    for name in mesh.auto_axes:
+        if sequences % mesh.shape[name] == 0:
+            of_batch.append(name)
+            sequences //= mesh.shape[name]
+        elif heads % mesh.shape[name] == 0:
+            of_heads.append(name)
+            heads //= mesh.shape[name]
+    return tuple(of_batch), tuple(of_heads)
 
 
 def _generation(device: Any) -> int:

@@ -1,22 +1,20 @@
 """Names the arrays that hold a step's peak."""
 
 import dataclasses
-import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from optaxext._program import calls
 from optaxext._program.axis_rules import COPIES
 from optaxext._program.costs import device_bytes
 from optaxext._program.graph import Graph, Op, Value
+from optaxext._program.sources import source_line
 from optaxext._step.options import size_text
 from optaxext._step.tracing import Call
 from optaxext._step.whole_step import step_peak
 
 _LISTED = 10
 _PASSING = COPIES | {"add_any", "scatter-add", "optimization_barrier", "select_n"}
-_FRAMEWORKS = ("jax", "optaxext", "optax", "flax", "equinox", "keras", "haiku")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +48,7 @@ def _what(value: Value, graph: Graph) -> str:
     if is_stacked := op.name == "scan" and value in calls.stacked_outputs(op):
         (body,) = calls.programs(op)
         nearby.insert(0, body.producers.get(body.results[op.outputs.index(value)], op))
-    places = (_source(each) for outer in nearby for each in calls.nested_ops(outer))
+    places = (source_line(each) for outer in nearby for each in calls.nested_ops(outer))
     place = next(filter(None, places), op.name)
     return f"kept for each of {op.params['length']} trips of the loop around {place}" if is_stacked else place
 
@@ -70,15 +68,3 @@ def _readers(value: Value, graph: Graph) -> Iterator[Op]:
                     for old, new in zip(user.inputs[constants:], user.outputs[:carries], strict=False)
                     if old is each
                 ]
-
-
-def _source(op: Op) -> str | None:
-    """The innermost frame of the user's own code, or else of any library but JAX and this one."""
-    traceback = op.equation.source_info.traceback if op.equation else None
-    frames = [(Path(frame.file_name), frame.line_num) for frame in (traceback.frames if traceback else ())]
-    for skipped in (_FRAMEWORKS, _FRAMEWORKS[:2]):
-        folders = [Path(file).parent for name in skipped if (file := getattr(sys.modules.get(name), "__file__", None))]
-        for path, line in frames:
-            if path.parent != Path(dataclasses.__file__).parent and not any(map(path.is_relative_to, folders)):
-                return f"{path}:{line}"
-    return None

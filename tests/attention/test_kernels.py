@@ -180,6 +180,23 @@ def test_cudnn_takes_wide_heads_from_hopper_on(capability, is_taken):
     assert (Cudnn().objection(Plain(1.0), [wide] * 3, device, is_sharded=False) is None) == is_taken
 
 
+@pytest.mark.slow
+def test_on_an_auto_mesh_the_kernels_arrays_are_split_alike(install, monkeypatch):
+    install(StandIn())
+    mesh, seen = jax.make_mesh((2, 2), ("data", "model"), axis_types=(jax.sharding.AxisType.Auto,) * 2), set()
+
+    def watched(*arrays, original=jax.nn.dot_product_attention, **options):
+        for array in arrays if not jax.typeof(arrays[0]).sharding.mesh.empty else ():
+            jax.debug.inspect_array_sharding(array, callback=lambda own, x=array: seen.add(own.shard_shape(x.shape)))
+        return original(*arrays, **options)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", watched)
+    specs = jax.P("data"), jax.P(None, None, None, "model"), jax.P()
+    x = jax.device_put(QKV, tuple(jax.NamedSharding(mesh, spec) for spec in specs))
+    assert_close(jax.jit(ox.fuse_attention(causal))(x), causal(QKV), 0.03)
+    assert seen == {(1, T, 2, 8), (1, T, 1, 8)}
+
+
 def missing_library(attend, *arrays):
     raise RuntimeError("cuDNN is not detected.")
 

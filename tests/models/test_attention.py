@@ -16,7 +16,7 @@ def test_a_models_attention_is_fused(make, file):
     loss, params, args, _ = make()
     (site,) = sites(loss, params, *args)
     assert site.kernel == "blocks", site
-    assert site.where.startswith(file)
+    assert file in site.where
 
 
 def test_that_of_tunixs_qwen_is():
