@@ -9,7 +9,8 @@ from optaxext._rewrite.batch_slices import Slices
 from optaxext._rewrite.remat import Keep
 
 _LEAST_TILE = 2**12
-_MOST_TILES = 16  # into which an activation is cut
+# Into how many tiles an activation is cut at most. Without remat, one loop of tiles may hold all layers at once.
+_MOST_TILES, _MOST_TILES_AS_WRITTEN = 8, 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +59,9 @@ def _with_tiles(measures: Measures, outline: Outline) -> list[Measures]:
     count = measures.slices.count if measures.slices else 1
     size = 2 ** int(math.log2(max(_LEAST_TILE, outline.largest_bytes / count - 1)))
     series = [measures, dataclasses.replace(measures, tile_bytes=size)]
-    while (size := size // 2) >= max(_LEAST_TILE, outline.activation_bytes / count / _MOST_TILES / 2):
+    most = count if measures.slices else _MOST_TILES if measures.remat else _MOST_TILES_AS_WRITTEN
+    while size > max(_LEAST_TILE, outline.activation_bytes / most):
+        size //= 2
         series.append(dataclasses.replace(measures, tile_bytes=size))
     return series
 

@@ -222,6 +222,7 @@ class Search:
                 for measures, estimate in self._worthwhile(series, room):
                     if measures not in tried and (1 + margin) * estimate.peak_bytes <= room:
                         found.append(Priced(measures, estimate.seconds, estimate.peak_bytes))
+                        room = min(room, (1 + margin) * (1 + _DOUBT) * estimate.peak_bytes)
         lowest = min((priced.nbytes for priced in found), default=0)
         nearly_lowest = [priced for priced in found if priced.nbytes <= (1 + _DOUBT) * lowest]
         return min(nearly_lowest, key=lambda priced: priced.seconds, default=None)
