@@ -101,7 +101,10 @@ def llama_shares() -> dict[str, dict[str, float]]:
 
 def gpu_flops(shape: tuple[int, int], options: dict[str, Any]) -> int:
     """From the program as it is lowered for CUDA, in which unrolled rounds are calls of one function."""
-    tx, params = ox.normuon(1e-3, matrices="up", **options), {"up": jax.ShapeDtypeStruct(shape, jnp.bfloat16)}
+    tx, params = (
+        ox.normuon(1e-3, matrices="up", rounding=None, **options),
+        {"up": jax.ShapeDtypeStruct(shape, jnp.bfloat16)},
+    )
     text = (
         jax.jit(tx.update).trace(params, jax.eval_shape(tx.init, params)).lower(lowering_platforms=("cuda",)).as_text()
     )
