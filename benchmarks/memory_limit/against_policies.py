@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import optaxext as ox
 from benchmarks.memory_limit.small_models import MODELS, Model, steps_by_hand
 
-MIB, ROUNDS = 2**20, 5
+MIB, ROUNDS = 2**20, 3
 Row = dict[str, Any]
 
 
@@ -49,7 +49,7 @@ def _measured(model: Model, is_quick: bool) -> dict[str, dict[str, Row]]:
                 raise
             continue
         report = ox.describe_step(step, *arguments)
-        limited[f"{limit:.0f} MiB"] = row
+        limited[f"{limit:.1f} MiB"] = row
         row |= {"estimated_s": report.seconds, "measures": report.measures}
 
     rounds = [[run() for _, run in runs] for _ in range(1 if is_quick else ROUNDS)]

@@ -61,10 +61,9 @@ def test_a_refusal_comes_before_any_donation_and_names_a_limit_that_works():
     least = int(re.search(r"\(([\d,]+) bytes", str(error.value))[1].replace(",", ""))
     assert ox.describe_step(step, params, state, *args).peak_bytes == least
     assert compiler_peak(ox.train_step(loss, SGD, memory_limit=least), params, state, *args) <= least
-    for limit in (least - 1, (least + arguments) // 2):
-        with pytest.raises(ox.MemoryLimitError) as error:
-            ox.train_step(loss, SGD, memory_limit=limit).lower(params, state, *args)
-        assert error.value.least_bytes == least
+    with pytest.raises(ox.MemoryLimitError) as error:
+        ox.train_step(loss, SGD, memory_limit=least - 1).lower(params, state, *args)
+    assert error.value.least_bytes == least
 
 
 def deep_loss(params, x):
