@@ -86,7 +86,7 @@ def _rewritten(call: Call, halves: Halves, measures: Measures) -> tuple[Graph | 
     step = _scheduled(
         graph, inputs, call.options.in_backward is True or measures.second_pass, measures.kept_gradient_bytes
     )
-    step = _stepped_early(step, inputs)
+    step = _stepped_early(step, inputs, has_remat=measures.remat is not None)
     if measures.kept_gradient_bytes:
         step = dataclasses.replace(step, graph=observed("split the scans", split_scans(step.graph)))
 
@@ -185,7 +185,7 @@ def _scheduled(graph: Graph, inputs: _Inputs, may_repeat: bool, kept_bytes: int)
     return _Step(graph, flow, trained, schedule.leaves, gated, late, passes)
 
 
-def _stepped_early(step: _Step, inputs: _Inputs) -> _Step:
+def _stepped_early(step: _Step, inputs: _Inputs, has_remat: bool) -> _Step:
     """Moves the updates of stacks into their loops, and each other leaf's to where its gradient is complete."""
     donations, free = find_donations(step.graph, len(inputs.stored), step.flow), set(step.scheduled) - set(step.late)
     targets = {new: None if old is None else Region(old) for new, old in donations.items()}
@@ -202,15 +202,18 @@ def _stepped_early(step: _Step, inputs: _Inputs) -> _Step:
         if not is_reachable or (leaf in free and (not is_stepped or leaf in sunk.obstacles or leaf in whole)):
             late[leaf] = WholeStack(leaf, stack, sunk.obstacles.get(leaf), leaf in whole)
 
-    separate = []
+    separate, awaited = [], []
     for update in find_updates(sunk.graph, step.flow):
+        is_held = step.late.get(update.leaf) is Late.GLOBAL_REDUCTION and update.leaf not in inputs.stacks
+        if has_remat and is_held:  # XLA:CPU would put its product last, and hold every recomputed layer until then
+            awaited.append(dataclasses.replace(update, exits=[update.gradient]))
         if update.leaf not in free or update.leaf in inputs.stacks:
             continue
         if update.is_separate(donations):
             separate.append(update)
         else:
             late[update.leaf] = Late.WITH_OTHERS
-    separate = [update for update in separate if update.leaf not in late]
+    separate = [update for update in separate if update.leaf not in late] + awaited
     graph = observed("order the updates", order_updates(sunk.graph, step.flow, separate, inputs.params, donations))
     return dataclasses.replace(step, graph=after_written_weights(graph), late=late)
 

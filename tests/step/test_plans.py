@@ -260,3 +260,10 @@ def test_a_second_pass_over_split_weights_is_charged_for_gathering_them_again():
 
     whole, split = (seconds(spec, True) - seconds(spec, "auto") for spec in (jax.P(), jax.P(None, "data")))
     assert split > whole > 0
+
+
+def test_unrolled_layers_behind_a_clip_are_not_all_recomputed_at_once():
+    layers, x = weights([{"up": (8, 64), "down": (64, 8)}] * 6), weights((512, 8))
+    with forced_plan(Measures(Keep.ALL)):
+        report, _ = compare(tower_loss, CLIPPED, layers, [(x,)], memory_limit="1GiB")
+    assert report.peak_bytes < 0.5 * plain_peak(tower_loss, CLIPPED, layers, x)
