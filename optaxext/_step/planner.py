@@ -4,9 +4,13 @@ import collections
 import dataclasses
 import functools
 import math
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import jax
+
+from optaxext._advice.mistakes import SetupWarning
 from optaxext._plan.measures import Measures
 from optaxext._plan.progress import Progress
 from optaxext._plan.search import PLAIN, Priced, Search
@@ -24,6 +28,7 @@ from optaxext._step.tracing import Call
 
 # The shares by which the compiler's temporaries often exceed our estimate. XLA:CPU fuses less than the others do.
 _MARGIN, _CPU_RESERVE, _UNCONFIRMED_MARGIN = 0.03, 0.2, 0.2
+_MOST_FAILURES = 3
 
 _REMAT: Mapping[Keep, str] = {
     Keep.ALL: "Remat: the layers' inputs are kept, and each layer is computed again in the backward pass",
@@ -58,7 +63,7 @@ class _Planner:
         self, call: Call, limit: int, trace: Callable[[Measures], Any], can_compile: bool, progress: Progress
     ) -> None:
         self._limit, self._can_compile, self._progress = limit, can_compile, progress
-        self._trace = functools.cache(trace)
+        self._trace, self._failures = functools.cache(trace), 0
         self._estimates = Estimates(call, self._trace(PLAIN).jaxpr)
         margin = _MARGIN if can_compile else _UNCONFIRMED_MARGIN
         reserve = max(margin, _CPU_RESERVE) if call.device.platform == "cpu" else margin
@@ -79,7 +84,16 @@ class _Planner:
             base = self._estimates.of(priced.measures.base)
             return expected + _UNCONFIRMED_MARGIN * (base.peak_bytes if base else 0)
         self._progress.now(f"compiling plan {len(self._search.peaks) + 1}, which should take {size_text(expected)}")
-        return traced_bytes(self._trace(priced.measures))
+        try:
+            return traced_bytes(self._trace(priced.measures))
+        except jax.errors.JaxRuntimeError as error:
+            # XLA fails on some shapes, which another plan may not have. If several fail, the model is the cause.
+            self._failures += 1
+            if priced.measures == PLAIN or self._failures > _MOST_FAILURES:
+                raise
+            summary = str(error).splitlines()[0][:200]
+            warnings.warn(f"XLA could not compile a plan ({summary}). Another is tried.", SetupWarning, stacklevel=2)
+            return math.inf
 
     def _sentences(self, measures: Measures) -> Iterator[str]:
         if measures == PLAIN:

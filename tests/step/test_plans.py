@@ -267,3 +267,17 @@ def test_unrolled_layers_behind_a_clip_are_not_all_recomputed_at_once():
     with forced_plan(Measures(Keep.ALL)):
         report, _ = compare(tower_loss, CLIPPED, layers, [(x,)], memory_limit="1GiB")
     assert report.peak_bytes < 0.5 * plain_peak(tower_loss, CLIPPED, layers, x)
+
+
+def test_a_plan_that_the_compiler_fails_on_gives_way_to_another(monkeypatch):
+    def failing_once(traced):
+        monkeypatch.undo()
+        raise jax.errors.JaxRuntimeError("INTERNAL: no tiling")
+
+    layers, x = weights({"up": (12, 8, 64), "down": (12, 64, 8)}), weights((2048, 8))
+    layers = jax.tree.map(lambda leaf: leaf / 8, layers)
+    limit = plain_peak(tower_loss, SGD, layers, x) // 4
+    monkeypatch.setattr(planner, "traced_bytes", failing_once)
+    with pytest.warns(ox.SetupWarning, match="could not compile a plan .*no tiling"):
+        report, _ = compare(tower_loss, SGD, layers, [(x,)], memory_limit=limit)
+    assert report.peak_bytes <= limit
