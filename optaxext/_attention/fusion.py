@@ -20,7 +20,7 @@ from optaxext._attention.choice import Choice, Target, choose_kernel
 from optaxext._attention.layouts import Unsupported, runs_along
 from optaxext._attention.matching import USED_ELSEWHERE, Match, match_region
 from optaxext._attention.reading import Scope
-from optaxext._attention.tracking import Region, find_regions, sums_exponentials
+from optaxext._attention.tracking import Region, find_regions, sums_exponentials, with_softmaxes_opened
 from optaxext._program import calls, versions
 from optaxext._program.blocks import on_mesh_of
 from optaxext._program.costs import device_bytes
@@ -102,16 +102,19 @@ class _Fusion:
             return None
         graph = calls.inline_jits(graph).expanded(_as_multiplication)
         graph = graph.rebuilt(graph.ops)
+        opened = with_softmaxes_opened(graph)
         arguments = [value for value in graph.inputs if value not in outer.producers and value.constant is None]
-        scope = Scope({**outer.producers, **graph.producers}, graph.descendants([*outer.varying, *arguments]))
+        scope = Scope({**outer.producers, **opened.producers}, opened.descendants([*outer.varying, *arguments]))
 
         replaced: dict[Op, Op] = {}
-        for op in graph.ops:
-            if sums_exponentials(graph, op) and (new := self._attention(graph, op, scope)):
+        for op in opened.ops:
+            if sums_exponentials(opened, op) and (new := self._attention(opened, op, scope)):
                 replaced[graph.producers[new.outputs[0]]] = new
             elif calls.programs(op) and (new := self._with_fused_programs(op, scope)):
                 replaced[op] = new
-        return graph.rebuilt([replaced.get(op, op) for op in graph.ops]) if replaced else None
+        # Any other softmax keeps its derivative rule. An opened op stays only if a kernel reads its result.
+        inner = [op for op in opened.ops if op not in graph.positions and op.outputs[0] not in graph.producers]
+        return graph.rebuilt([*(replaced.get(op, op) for op in graph.ops), *inner]) if replaced else None
 
     def _attention(self, graph: Graph, total: Op, scope: Scope) -> Op | None:
         refusals = []

@@ -6,7 +6,10 @@ The search starts from each sum of exponentials, since a model has few, and goes
 import dataclasses
 import heapq
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
+
+import jax
 
 from optaxext._attention.layouts import Factor, Layout, factors_of, merged, reshaped, size_of, whole_axis
 from optaxext._program import calls
@@ -47,6 +50,30 @@ class Region:
     mix: Op | None = None
     value_layout: Layout = ()
     sink: _Sink | None = None
+
+
+def with_softmaxes_opened(graph: Graph) -> Graph:
+    """`graph` with the inside of JAX's own `softmax` and `logsumexp`, which newer versions give derivative rules.
+
+    Those rules are the true derivatives, which a user's need not be. All values of `graph` stay.
+    """
+    ops: list[Op] = []
+    for op in graph.ops:
+        if not _is_softmax_of_jax(op):
+            ops.append(op)
+            continue
+        inside = calls.inline_jits(calls.programs(op)[0].applied(op.inputs))
+        ops += inside.ops
+        ops += [Op("copy", (inner,), (outer,)) for inner, outer in zip(inside.results, op.outputs, strict=True)]
+    return graph if len(ops) == len(graph.ops) else graph.rebuilt(ops)
+
+
+def _is_softmax_of_jax(op: Op) -> bool:
+    if op.name != "custom_jvp_call":
+        return False
+    rule = op.params["jvp_jaxpr_fun"].debug_info
+    is_of_jax = Path(rule.func_filename or "").is_relative_to(Path(jax.__file__).parent)
+    return is_of_jax and rule.func_name.startswith(("_softmax", "_logsumexp"))
 
 
 def find_regions(graph: Graph, total: Op) -> Iterator[Region]:

@@ -214,6 +214,9 @@ def straight_through(s):
 
 straight_through.defvjp(lambda s: (softmax(s), None), lambda _, cotangent: (cotangent,))
 
+halved_gradient = jax.custom_jvp(softmax, nondiff_argnums=(1, 2))
+halved_gradient.defjvp(lambda axis, where, primals, tangents: (softmax(*primals), tangents[0] / 2))
+
 LOOKALIKES = {
     "softmax over the queries": lambda s: softmax(s, -2),
     "softmax over the heads": lambda s: softmax(s, 0),
@@ -236,6 +239,7 @@ LOOKALIKES = {
     "the best keys": lambda s: softmax(jnp.where(s >= jax.lax.top_k(s, 9)[0][..., -1:], s, LOW)),
     "the wrong column dropped": lambda s: softmax(joined(s, jnp.ones(1)))[..., 1:],
     "its own derivative": straight_through,
+    "JAX's softmax with another derivative": lambda s: halved_gradient(s, -1, None),
 }
 
 
