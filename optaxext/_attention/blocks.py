@@ -1,7 +1,7 @@
 """Attention by blocks in plain XLA, for any device, type and formula.
 
 This is the method of FlashAttention (Dao et al., arXiv 2205.14135). The forward pass keeps a running maximum and total
-for each row, and the backward pass computes each block's weights again from those two. A block is as large as a CPU's
+for each row, and the backward pass computes each block's weights again from those two. A block stays in a CPU's
 cache, but on an accelerator it goes through memory, which is why a kernel is better there.
 """
 

@@ -38,9 +38,14 @@ class Blocking:
 
     @classmethod
     def of(cls, shape: Shape, platform: str, is_sharded: bool) -> "Blocking":
-        """A CPU's block fits its cache, and still has work for several cores. An accelerator's must fill it."""
-        length, entries = (256, 2**19) if platform == "cpu" else (1024, 2**25)
-        queries, keys = (_even_part(size, min(length, max(length // 2, size // 4))) for size in shape[-2:])
+        """XLA:CPU shares a product between cores from about 512 rows on. An accelerator needs more to be busy.
+
+        A short sequence gets smaller blocks, so that its mask can still hide some.
+        """
+        length, entries = (512, 3 * 2**18) if platform == "cpu" else (1024, 2**25)
+        queries, keys = (
+            _even_part(size, length if size >= 2 * length else max(length // 4, size // 3)) for size in shape[-2:]
+        )
         return cls(queries, keys, None if is_sharded else entries // (queries * keys))
 
     def sizes(self, shape: Shape) -> Shape:

@@ -161,9 +161,15 @@ class Search:
 
     def _filled(self, measures: Measures, estimate: Estimate, room: float) -> Priced:
         """The plan with its spare memory spent on what saves most time."""
-        # Kept gradients save so much time that they are worth the risk of a second compile.
-        is_bold = measures.second_pass or measures in self._overspent
-        room -= self._overspent.get(measures, 0) + (self._margin if is_bold else self._reserve) * estimate.peak_bytes
+        room -= self._overspent.get(measures, 0)
+        bold = self._spending(measures, estimate, room - self._margin * estimate.peak_bytes)
+        if measures.second_pass or measures in self._overspent or self._reserve == self._margin:
+            return bold
+        # To spend the reserve too risks a second compile, which only a clear gain is worth.
+        cautious = self._spending(measures, estimate, room - self._reserve * estimate.peak_bytes)
+        return bold if bold.seconds < (1 - 2 * _DOUBT) * cautious.seconds else cautious
+
+    def _spending(self, measures: Measures, estimate: Estimate, room: float) -> Priced:
         if room < estimate.peak_bytes:
             return Priced(measures, estimate.seconds, estimate.peak_bytes)
         choices, options = best_choices(estimate.values, room), []

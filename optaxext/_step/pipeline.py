@@ -19,6 +19,7 @@ from optaxext._rewrite.loops import Region
 from optaxext._rewrite.second_pass import repeat_backward, schedule_passes
 from optaxext._rewrite.sinking import sink_updates
 from optaxext._rewrite.split_scans import split_scans
+from optaxext._rewrite.xla.flat_products import with_flat_products
 from optaxext._rewrite.xla.ordering import find_updates, order_updates
 from optaxext._step.guards import after_written_weights
 from optaxext._step.passes import observed, prepare_model
@@ -58,7 +59,9 @@ def run_step(call: Call, measures: Measures) -> Any:
         arguments = [*jax.tree.leaves(call.traced), *halves.captured]
         try:
             graph, outcome = _rewritten(call, halves, measures)
-            flat = plain.run(*arguments) if graph is None else _run_with_derivative(graph.jaxpr(), plain, arguments)
+            flat = (
+                plain.run(*arguments) if graph is None else _run_with_derivative(_final(graph, call), plain, arguments)
+            )
         except Exception as error:  # JAX keeps adding types and primitives, and the plain step is always right
             reason = NotRewritten(f"{type(error).__name__}: {error}")
             outcome = dataclasses.replace(_given_up(halves, reason), failure=reason.warning())
@@ -277,12 +280,19 @@ def _whole_gradients(before: Graph, after: Graph, flow: GradientFlow) -> set[str
     return {leaf for value, own in sizes.items() if value in after.users for leaf in own}
 
 
-def _run_with_derivative(closed: Any, plain: Graph, arguments: Sequence[Any]) -> list[Any]:
-    """Runs `closed`, with the derivative of `plain`: inlining a call loses its custom derivative rule."""
+def _final(graph: Graph, call: Call) -> Graph:
+    """The graph of JAX's own ops, as it goes to the compiler."""
+    graph = Graph.of(graph.jaxpr())
+    is_on_cpu = call.device is not None and call.device.platform == "cpu"
+    return with_flat_products(graph) if is_on_cpu else graph
+
+
+def _run_with_derivative(graph: Graph, plain: Graph, arguments: Sequence[Any]) -> list[Any]:
+    """Runs `graph`, with the derivative of `plain`: inlining a call loses its custom derivative rule."""
 
     @jax.custom_jvp
     def call(*flat: Any) -> list[Any]:
-        return list(jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *flat))
+        return graph.run(*flat)
 
     call.defjvp(lambda primals, tangents: jax.jvp(plain.run, primals, tangents))
     return call(*arguments)
