@@ -19,7 +19,7 @@ from optaxext._rewrite.loops import Region
 from optaxext._rewrite.second_pass import repeat_backward, schedule_passes
 from optaxext._rewrite.sinking import sink_updates
 from optaxext._rewrite.split_scans import split_scans
-from optaxext._rewrite.xla.flat_products import with_flat_products
+from optaxext._rewrite.xla.cpu_products import with_fast_products
 from optaxext._rewrite.xla.ordering import find_updates, order_updates
 from optaxext._step.guards import after_written_weights
 from optaxext._step.passes import observed, prepare_model
@@ -284,7 +284,7 @@ def _final(graph: Graph, call: Call) -> Graph:
     """The graph of JAX's own ops, as it goes to the compiler."""
     graph = Graph.of(graph.jaxpr())
     is_on_cpu = call.device is not None and call.device.platform == "cpu"
-    return with_flat_products(graph) if is_on_cpu else graph
+    return with_fast_products(graph) if is_on_cpu else graph
 
 
 def _run_with_derivative(graph: Graph, plain: Graph, arguments: Sequence[Any]) -> list[Any]:
