@@ -109,5 +109,7 @@ def picture(results: dict[str, Any]) -> Any:
         panel.set_ylim(0, 1.15 * panel.get_ylim()[1])
         panel.spines[["top", "right"]].set_visible(False)
     figure.axes[0].set_ylabel("Seconds a step")
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), frameon=False, loc="outside lower center", ncols=6)
+    figure.legend(
+        *figure.axes[0].get_legend_handles_labels(), frameon=False, loc="outside lower center", ncols=6, fontsize=9
+    )
     return figure
