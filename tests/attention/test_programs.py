@@ -123,8 +123,8 @@ def test_a_mask_from_outside_the_scan_never_exists_whole():
         return jax.lax.scan(lambda x, w: (jax.nn.softmax(jnp.where(mask, x @ w @ x.T, -1e9)) @ x, None), x, stacks)[0]
 
     gradient = jax.jit(jax.grad(lambda *same: ox.fuse_attention(model)(*same).sum()))
-    compiled = gradient.lower(normal(2, 8, 8), jax.ShapeDtypeStruct((4096, 8), jnp.float32)).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 4096**2 / 4
+    compiled = gradient.lower(normal(2, 8, 8), jax.ShapeDtypeStruct((8192, 8), jnp.float32)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 8192**2 / 4
 
 
 def test_under_vmap_each_example_has_its_own_gradient():
