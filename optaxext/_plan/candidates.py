@@ -55,6 +55,12 @@ def thrifty_guess(outline: Outline) -> Measures:
     return next((each for each in series if (each.tile_bytes or math.inf) <= outline.activation_bytes), series[-1])
 
 
+def with_small_tiles(outline: Outline) -> list[Measures]:
+    """The plans to compile where the estimates have proved far too low."""
+    size = 2 ** int(math.log2(max(_LEAST_TILE, outline.activation_bytes / 4)))
+    return [Measures(keep, size, outline.awaits_reduction) for keep in (None, Keep.ALL)]
+
+
 def _with_tiles(measures: Measures, outline: Outline) -> list[Measures]:
     count = measures.slices.count if measures.slices else 1
     size = 2 ** int(math.log2(max(_LEAST_TILE, outline.largest_bytes / count - 1)))

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
-from optaxext._plan.candidates import Outline, all_series, thrifty_guess
+from optaxext._plan.candidates import Outline, all_series, thrifty_guess, with_small_tiles
 from optaxext._plan.knapsack import Item, best_choices, peak_with
 from optaxext._plan.measures import Measures
 
@@ -216,6 +216,12 @@ class Search:
         while least > limit and (priced := self._smallest(room, margin, tried)):
             tried[priced.measures], least = priced, min(least, self._peak(priced))
             room, margin = least - fixed - 1, self._margin
+        # On an Auto mesh XLA may leave whole what the estimates take as split, and then they miss what tiles save.
+        if any(self._peak(priced) - fixed > _SURELY_OVER * priced.nbytes for priced in tried.values()):
+            for measures in with_small_tiles(self._estimator.outline):
+                if least > limit and self._estimator.of(measures) is not None:
+                    tried[measures] = self._priced(measures)
+                    least = min(least, self._peak(tried[measures]))
         if not tried or (least > limit and self._may_stay_plain(room, 2 * _SURELY_OVER)):
             tried[PLAIN] = self._plain
         return min(tried.values(), key=self._peak)

@@ -109,7 +109,8 @@ def slices_of(params, args, count=2):
 def test_slices_of_the_batch_give_the_same_step_with_no_more_products(name):
     loss, params, args = MODELS[name]()
     arguments = params, SGD.init(params), *args
-    with forced_plan(Measures(slices=slices_of(params, args))):
+    count = 4 if name == "its own remat" else 2  # that model holds little to begin with
+    with forced_plan(Measures(slices=slices_of(params, args, count))):
         report, _ = compare(loss, SGD, params, [args], atol=2e-5, memory_limit="1GiB")
         assert flops(ox.train_step(loss, SGD, memory_limit="1GiB"), *arguments) <= flops(
             ox.train_step(loss, SGD), *arguments
@@ -200,7 +201,7 @@ def test_attention_is_not_computed_again_if_its_results_fit():
     def loss(layers, x):
         return attending({"layers": layers, "bias": lambda _: 0.0}, x)
 
-    layers, x = weights((6, 3, 16, 16)) / 2, weights((1024, 16))
+    layers, x = weights((6, 3, 16, 16)) / 2, weights((768, 16))
     limit = 0.9 * plain_peak(loss, SGD, layers, x)
     report, _ = compare(loss, SGD, layers, [(x,)], atol=2e-5, memory_limit=limit)
     assert "attention's results" in report.measures[0]

@@ -88,7 +88,12 @@ def test_random_arithmetic(ops):
     assert "could not be reordered" not in str(compare_arithmetic(ops))
 
 
-CORES = [adafactor, lambda: ox.adafactor(1e-2), lambda: optax.adamw(1e-2, eps=1e-3), lambda: optax.sgd(0.1, 0.9)]
+CORES = [
+    adafactor,
+    lambda: ox.adafactor(1e-2, axes=ox.Axes()),
+    lambda: optax.adamw(1e-2, eps=1e-3),
+    lambda: optax.sgd(0.1, 0.9),
+]
 WRAPPERS = [
     lambda tx: optax.chain(optax.clip_by_global_norm(0.2), tx),
     lambda tx: optax.chain(tx, optax.clip_by_global_norm(0.01)),
