@@ -104,7 +104,11 @@ STACKS, DOCUMENTS = normal(2, 3, 16, 16) / 4, np.arange(T) // np.array([[100], [
     "wrap",
     [
         pytest.param(lambda same: same, id="plain"),
-        pytest.param(jax.checkpoint, id="remat"),
+        pytest.param(
+            jax.checkpoint,
+            id="remat",
+            marks=pytest.mark.skipif(jax.config.jax_remat3, reason="its unread results stay"),
+        ),
         pytest.param(lambda f: ox.tile(f, "64KiB"), id="tile", marks=pytest.mark.slow),
         pytest.param(
             lambda f: lambda x, *rest: jax.lax.cond(x[0, 0, 0] < 9, f, lambda *same: f(*same), x, *rest),

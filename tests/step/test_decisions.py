@@ -21,7 +21,7 @@ from optaxext._rewrite import tiled_call, tiles
 from optaxext._rewrite.remat import Keep
 from tests.helpers import assert_close
 from tests.step.random_programs import ACTIVATIONS, HEADS, forced_plan, own_rounding, relative_error
-from tests.step.tools import slow_but, weights
+from tests.step.tools import early_remat3, slow_but, weights
 
 ROWS, WIDTH, WORDS, TILE = 48, 8, 64, 2**11
 TOKENS = np.arange(ROWS, dtype=np.int32)
@@ -103,10 +103,6 @@ def test_the_backward_pass_of_tiles_follows_the_forward_one(name, noisy_tiles):
 
 
 POLICIES = jax.checkpoint_policies
-
-
-# Under its flag `jax_remat3`, JAX 0.10 ignores a policy that is a function, and cannot batch a checkpoint's name.
-early_remat3 = pytest.mark.skipif(jax.__version_info__ < (0, 11) and jax.config.jax_remat3, reason="JAX lacks this.")
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from optaxext._rewrite import tiles
 from tests.helpers import assert_close
 from tests.step.naive_models import MODELS, WORDS, cross_entropy, decoder, decoder_params
 from tests.step.test_random import CUBE, OPS
-from tests.step.tools import slow_but, weights
+from tests.step.tools import early_remat3, slow_but, weights
 
 TILE = 2**15
 
@@ -70,8 +70,11 @@ def test_the_other_order():
         lambda loss: jax.grad(loss, (0, 1)),
         lambda loss: jax.grad(jax.jit(jax.checkpoint(loss))),
         lambda loss: lambda head, *rest: jax.vmap(jax.grad(loss), (0, None, None))(jnp.stack([head, -head]), *rest),
-        lambda loss: jax.grad(
-            lambda head, *rest: jax.vmap(loss, (0, None, None))(jnp.stack([head, -head]), *rest).sum()
+        pytest.param(
+            lambda loss: jax.grad(
+                lambda head, *rest: jax.vmap(loss, (0, None, None))(jnp.stack([head, -head]), *rest).sum()
+            ),
+            marks=early_remat3,
         ),
     ],
     ids=["evaluation", "grad", "jit and remat", "vmap of grad", "grad of vmap"],

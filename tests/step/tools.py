@@ -16,6 +16,9 @@ SHAPES = {"embed": (VOCABULARY, WIDTH), "layers": {"kernel": (LAYERS, WIDTH, WID
 SCANNED = {"layers/kernel", "layers/bias"}
 ALL = SCANNED | {"embed"}
 
+# Under its flag `jax_remat3`, JAX 0.10 ignores a policy that is a function, and cannot batch a checkpoint's name.
+early_remat3 = pytest.mark.skipif(jax.__version_info__ < (0, 11) and jax.config.jax_remat3, reason="JAX lacks this.")
+
 
 def slow_but(names, *quick):
     """Parameters for a test, of which only the `quick` ones are not marked slow."""
