@@ -8,41 +8,11 @@ choose the same plan.
 import dataclasses
 import math
 import os
-from typing import Any, NamedTuple
+from typing import Any
 
+from optaxext._plan.accelerators import Published, published_figures
 from optaxext._program.work import Work
 
-
-class _Published(NamedTuple):
-    half_teraflops: float
-    single_teraflops: float  # at JAX's default precision: TensorFloat-32 on a GPU that has it, bfloat16 on a TPU
-    memory_gigabytes: float  # a second, like the next two
-    link_gigabytes: float  # to other devices, in one direction
-    host_gigabytes: float
-
-
-# The first name that is part of a device's `device_kind` applies.
-_ACCELERATORS = {
-    "B200": _Published(2250, 1100, 8000, 900, 64),
-    "H200": _Published(989, 495, 4800, 450, 64),
-    "H100 PCIe": _Published(756, 378, 2000, 64, 64),
-    "H100": _Published(989, 495, 3350, 450, 64),
-    "A100-SXM4-40GB": _Published(312, 156, 1555, 300, 32),
-    "A100": _Published(312, 156, 2039, 300, 32),
-    "A10": _Published(125, 62.5, 600, 32, 32),
-    "L40S": _Published(362, 183, 864, 32, 32),
-    "L40": _Published(181, 90.5, 864, 32, 32),
-    "L4": _Published(121, 60, 300, 32, 32),
-    "T4": _Published(65, 8.1, 320, 16, 16),
-    "V100": _Published(125, 15.7, 900, 150, 16),
-    "RTX 4090": _Published(165, 83, 1008, 32, 32),
-    "RTX 3090": _Published(71, 35.6, 936, 32, 32),
-    "TPU v6": _Published(918, 918, 1640, 448, 32),
-    "TPU v5 lite": _Published(197, 197, 819, 200, 16),
-    "TPU v5": _Published(459, 459, 2765, 600, 16),
-    "TPU v4": _Published(275, 275, 1200, 300, 16),
-}
-_UNKNOWN = {"gpu": "A100", "tpu": "TPU v5 lite"}
 _REACHED = 0.8  # of a published rate
 
 # Measured on two cores of an AMD EPYC. A CPU has no faster products in half precision.
@@ -89,14 +59,13 @@ def prices_of(device: Any, are_weights_split: bool = False) -> Prices:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or _CPU_CORES
         prices = Prices(_CPU, _CPU_FRESH_BYTES, _CPU_CORES / cores)
     else:
-        names = (name for name in _ACCELERATORS if name.lower() in device.device_kind.lower())
-        prices = Prices(_accelerator_rates(_ACCELERATORS[next(names, _UNKNOWN.get(device.platform, "A100"))]))
+        prices = Prices(_accelerator_rates(published_figures(device)))
     if are_weights_split:
         return prices
     return dataclasses.replace(prices, rates=prices.rates._replace(gathered_bytes=math.inf))
 
 
-def _accelerator_rates(published: _Published) -> Work:
+def _accelerator_rates(published: Published) -> Work:
     half, single = (1e12 * _REACHED * rate for rate in published[:2])
     memory, link, host = (1e9 * _REACHED * rate for rate in published[2:])
     return Work(
