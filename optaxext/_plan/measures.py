@@ -18,6 +18,7 @@ class Measures:
         slices: The slices of the batch on which the model runs in turn.
         fuses_attention: False leaves attention as written, so that tiles can split what a kernel keeps whole.
         kept_values: The names of the values that remat keeps instead of computing them again.
+        partly_kept: Further values, each with the number of its scan's last layers for which it is kept.
         kept_gradient_bytes: How much of the first pass's gradients is kept, so that the second pass ends early.
     """
 
@@ -27,9 +28,10 @@ class Measures:
     slices: Slices | None = None
     fuses_attention: bool = True
     kept_values: tuple[str, ...] = ()
+    partly_kept: tuple[tuple[str, int], ...] = ()
     kept_gradient_bytes: int = 0
 
     @property
     def base(self) -> "Measures":
         """These measures before any spare memory was spent on keeping things."""
-        return dataclasses.replace(self, kept_values=(), kept_gradient_bytes=0)
+        return dataclasses.replace(self, kept_values=(), partly_kept=(), kept_gradient_bytes=0)

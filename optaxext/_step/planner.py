@@ -22,9 +22,9 @@ from optaxext._rewrite.keepable import Kind
 from optaxext._rewrite.remat import Keep
 from optaxext._rewrite.tiles import find_whole_readers
 from optaxext._step.estimates import Estimates
-from optaxext._step.options import size_text
 from optaxext._step.pipeline import Outcome
 from optaxext._step.tracing import Call
+from optaxext._tree.sizes import size_text
 
 # The shares by which the compiler's temporaries often exceed our estimate. XLA:CPU fuses less than the others do.
 _MARGIN, _CPU_RESERVE, _UNCONFIRMED_MARGIN = 0.03, 0.2, 0.2
