@@ -8,9 +8,9 @@ from typing import Any
 import jax
 
 from optaxext._program.costs import lowered_bytes, traced_bytes
-from optaxext._step.options import as_bytes
 from optaxext._step.step import MemoryLimitError, TrainStep
 from optaxext._tree.checks import check_count, check_positive, check_range, is_traced
+from optaxext._tree.sizes import as_bytes
 
 _SHRINK_ABOVE, _GROW_BELOW = 1.1, 0.8
 _LARGEST_OVER_BASE = 4
@@ -27,19 +27,25 @@ class BatchSizer:
     ```python
     import optaxext as ox
 
-    sizer = ox.BatchSizer(100, memory_threshold=8 * 2**30)
+    sizer = ox.BatchSizer(100, memory_threshold="8GiB")
     assert sizer.adjust(memory=10 * 2**30) == 90
     ```
 
     Args:
         base: The first size, rounded down to a multiple of `multiple_of`.
-        memory_threshold: The use to aim at, in the unit that `adjust` gets. Use may settle up to a tenth above it.
+        memory_threshold: The use to aim at, in the unit that `adjust` gets. A text such as "8GiB" means bytes.
+            Use may settle up to a tenth above it.
         bandwidth_threshold: The same for bandwidth. None ignores bandwidth.
         multiple_of: Every size is a multiple of this, so a step compiles at most 4 base / multiple_of times.
     """
 
     def __init__(
-        self, base: int, *, memory_threshold: float, bandwidth_threshold: float | None = None, multiple_of: int = 1
+        self,
+        base: int,
+        *,
+        memory_threshold: float | str,
+        bandwidth_threshold: float | None = None,
+        multiple_of: int = 1,
     ) -> None:
         _require_concrete(
             base=base,
@@ -49,6 +55,8 @@ class BatchSizer:
         )
         check_count("base", base, 1, hint="Pass the first batch size.")
         check_count("multiple_of", multiple_of, 1)
+        if isinstance(memory_threshold, str):
+            memory_threshold = as_bytes("memory_threshold", memory_threshold)
         check_positive("memory_threshold", memory_threshold, hint="Pass the use to aim at, in bytes, say.")
         if bandwidth_threshold is not None:
             check_positive("bandwidth_threshold", bandwidth_threshold, hint="Pass None to ignore bandwidth.")
@@ -64,7 +72,7 @@ class BatchSizer:
         """The batch size to use now."""
         return self._size
 
-    def adjust(self, memory: float, bandwidth: float = 0.0) -> int:
+    def adjust(self, memory: float | str, bandwidth: float = 0.0) -> int:
         """The next batch size, given the use that was measured at the present one.
 
         Args:
@@ -80,6 +88,8 @@ class BatchSizer:
                 "memory must be a number, got None. A CPU has no memory_stats(): "
                 "use the figures of jax.jit(step).lower(...).compile().memory_analysis()."
             )
+        if isinstance(memory, str):
+            memory = as_bytes("memory", memory, least=0)
         check_range("memory", memory, 0, ends="[]", hint="Pass the use at the present batch size.")
         check_range("bandwidth", bandwidth, 0, ends="[]", hint="Pass the use at the present batch size.")
         by_bandwidth = 0.0 if self._bandwidth_threshold is None else float(bandwidth) / self._bandwidth_threshold

@@ -1,17 +1,16 @@
 """What the user asked of a step, and what the planner adds."""
 
 import dataclasses
-import math
-import numbers
 import re
 from collections.abc import Callable
 from typing import Any
 
-import humanize
 import optax
 
+from optaxext._tree.sizes import as_bytes
+from optaxext._tree.sizes import size_text as size_text  # delete once planner.py and holders.py import it from there
+
 _PERCENTAGE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*%\s*")
-_SIZE = re.compile(r"\s*(\d+\.?\d*(?:e\d+)?|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,19 +40,6 @@ class Options:
     nested_state: Callable[[Any], Any] = lambda state: state
 
 
-def as_bytes(name: str, value: Any, others: str = "") -> int:
-    """A positive number of bytes, from a number or a text. `others` lists what else the caller takes."""
-    size = value if isinstance(value, numbers.Real) and not isinstance(value, bool) else math.nan
-    if isinstance(value, str) and (match := _SIZE.fullmatch(value)):
-        number, prefix, is_binary = match.groups()
-        size = float(number) * (1024 if is_binary else 1000) ** ("kmgt".index(prefix.lower()) + 1 if prefix else 0)
-    if not 1 <= float(size) < math.inf:
-        raise ValueError(
-            f'{name} must be a size, got {value!r}. Pass a number of bytes{others} or a text such as "24GiB".'
-        )
-    return int(float(size))
-
-
 def as_limit(value: Any) -> int | Share | None:
     """The `memory_limit` of a step."""
     if value is None:
@@ -65,7 +51,3 @@ def as_limit(value: Any) -> int | Share | None:
             raise ValueError(f'memory_limit must be above 0% and at most 100%, got {value!r}. Pass "90%", say.')
         return Share(float(match[1]) / 100)
     return as_bytes("memory_limit", value, ', "device", a share of the free memory such as "90%",')
-
-
-def size_text(size: float) -> str:
-    return humanize.naturalsize(size, binary=True, format="%.3g" if size < 1000 else "%.2f")

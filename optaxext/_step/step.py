@@ -17,12 +17,13 @@ from optaxext._step.arguments import refuse_deleted, unshared, without_statics
 from optaxext._step.devices import first_device, free_bytes
 from optaxext._step.estimates import argument_bytes
 from optaxext._step.holders import largest_arrays
-from optaxext._step.options import Options, Share, size_text
+from optaxext._step.options import Options, Share
 from optaxext._step.pipeline import Outcome, run_step
 from optaxext._step.planner import Plan, plan_step
 from optaxext._step.skipped import SkippedSteps
 from optaxext._step.tracing import Call
 from optaxext._step.whole_step import shard_bytes, shard_shape, sharding_of
+from optaxext._tree.sizes import size_text
 
 # By default XLA:CPU starts all that it can side by side, and so holds the temporaries of several tile loops at once.
 _IN_ORDER = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}

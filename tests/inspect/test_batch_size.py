@@ -87,7 +87,7 @@ def test_sizes_are_multiples_within_bounds_and_move_by_about_a_tenth(multiple, u
         ({"base": 4, "multiple_of": 8}, "base must be at least multiple_of"),
         ({"multiple_of": 0}, "multiple_of must be"),
         ({"memory_threshold": 0}, "memory_threshold must"),
-        ({"memory_threshold": "8GB"}, "memory_threshold must"),
+        ({"memory_threshold": "8 gigs"}, "memory_threshold must"),
         ({"bandwidth_threshold": -1}, "bandwidth_threshold must"),
     ],
 )
