@@ -310,3 +310,16 @@ def test_the_rate_reaches_a_factory_that_injects_it():
 def test_a_schedule_counts_only_the_calls_that_reach_the_optimizer(wrap, values):
     tx = ox.partition({"all": ox.Group(lambda rate: wrap(optax.sgd(rate)), learning_rate=lambda step: step + 1.0)})
     assert train(tx, PAIR, [optax.tree.scale(value, ONES) for value in values])[0]["a"] == -(1 + 2)
+
+
+@pytest.mark.parametrize(
+    ("keyword", "remedy"),
+    [
+        ("multiply_by_parameter_scale", r"functools.partial\(optimizer, multiply_by_parameter_scale=False\)"),
+        ("weight_decay", r"functools.partial\(optimizer, weight_decay=False\)"),
+        ("selector", "Did you mean select"),
+    ],
+)
+def test_a_keyword_that_a_group_lacks_gets_its_remedy(keyword, remedy):
+    with pytest.raises(TypeError, match=remedy):
+        ox.Group(ox.adafactor, learning_rate=0.1, **{keyword: False})

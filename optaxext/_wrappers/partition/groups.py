@@ -2,8 +2,9 @@
 
 import dataclasses
 import difflib
+import functools
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import jax
 import optax
@@ -17,7 +18,31 @@ from optaxext._tree.paths import Leaves, lookup_by_prefix, quote_paths
 from optaxext._tree.selectors import Selector, check_selector, matches, require_match, select, show_selector
 from optaxext._wrappers.partition.plateau import Plateau
 
+Settings = TypeVar("Settings")
 
+
+def _explaining_unknown_keywords(kind: type[Settings]) -> type[Settings]:
+    """A class decorator. A keyword that `Group` lacks is usually meant for its optimizer, so the error says how."""
+    plain_init, fields = kind.__init__, list(kind.__annotations__)
+
+    @functools.wraps(plain_init)
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        for name, value in kwargs.items():
+            if name in fields:
+                continue
+            if close := difflib.get_close_matches(name, fields, n=1, cutoff=0.8):
+                raise TypeError(f"Group takes no {name}. Did you mean {close[0]}?")
+            raise TypeError(
+                f"Group takes no {name}. If it is a setting of the optimizer, bind it first: "
+                f"Group(functools.partial(optimizer, {name}={value!r:.40}), learning_rate=rate)."
+            )
+        plain_init(self, *args, **kwargs)
+
+    kind.__init__ = init  # type: ignore[method-assign]
+    return kind
+
+
+@_explaining_unknown_keywords
 @dataclasses.dataclass(frozen=True)
 class Group:
     """Some parameters, and how `partition` trains them.
