@@ -40,6 +40,7 @@ from optaxext._wrappers.accumulate.rules import AngleThreshold, GradientDirectio
 from optaxext._wrappers.accumulate.seesaw import Seesaw
 from optaxext._wrappers.accumulate.transformation import accumulate
 from optaxext._wrappers.average import average_weights, averaged_params
+from optaxext._wrappers.clip_globally import clip_globally
 from optaxext._wrappers.fuse.transformation import fuse
 from optaxext._wrappers.monitor import monitor
 from optaxext._wrappers.offload import offload
@@ -77,6 +78,7 @@ __all__ = [
     "came",
     "clip_by_history",
     "clip_by_rms",
+    "clip_globally",
     "describe",
     "describe_step",
     "end_epoch",

@@ -33,7 +33,7 @@ _ORDERS = {
 }
 _HALF_BRANCHES = (
     "One of Optax's wrappers, such as apply_if_finite, expects half-precision updates, and ours are float32. Use "
-    'ox.skip_spikes in its place, or put the whole optimizer in ox.partition({"default": ox.Group(tx)}).'
+    "ox.skip_spikes in its place, or put the whole optimizer in ox.clip_globally(tx, None), which hands it float32."
 )
 _STUCK_SCALE = 1e-2
 

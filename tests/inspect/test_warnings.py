@@ -40,7 +40,7 @@ MISTAKES = [
     (ADAM, HALF, "loses every update under about 0.002"),
     (ox.accumulate(BASE_FROZEN, 4), WIDE, '"w": accumulate keeps 64 bytes'),
     (optax.contrib.muon(1e-3), shaped(2, 4, 4), '"w": Optax\'s muon leaves'),
-    (optax.apply_if_finite(ox.accumulate(optax.sgd(1.0), 2), 3), HALF, 'ox.partition({"default"'),
+    (optax.apply_if_finite(ox.accumulate(optax.sgd(1.0), 2), 3), HALF, "ox.clip_globally(tx, None)"),
 ]
 ROUNDED = optax.chain(optax.adamw(1e-3), ox.scale_by_warmup(5), ox.kahan_summation())
 CORRECT = [

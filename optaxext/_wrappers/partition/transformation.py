@@ -11,7 +11,7 @@ import numpy as np
 import optax
 
 from optaxext._math.control import as_flag, branch, choose
-from optaxext._math.norms import global_norm, limit_factors
+from optaxext._math.norms import global_norm
 from optaxext._protocol.clocks import RateSource, remember_source
 from optaxext._protocol.context import Factors
 from optaxext._protocol.data_clock import DATA_CLOCKS, DataClockState, Span, add, as_weight, length_of, origin, tick
@@ -29,6 +29,7 @@ from optaxext._tree.dtypes import Scalar, as_float, cast_like, statistics_dtype
 from optaxext._tree.paths import Leaves, quote_paths
 from optaxext._tree.sharding import refuse_split
 from optaxext._tree.states import find, replace
+from optaxext._wrappers.clip_globally import clip_factors
 from optaxext._wrappers.partition.groups import (
     Group,
     assign,
@@ -156,12 +157,7 @@ def partition(
         if clip_norm is not None:
             refuse_split("clip_norm", inputs.grads, inputs.params)
             norm = global_norm([_norm(grads[name], factors[name], flags[name], states[name]) for name in trained])
-            clip = limit_factors(norm, as_float(clip_norm))
-            if inputs.readings:
-                count = inputs.readings["clip/count"]
-                inputs.readings["clip/count"] = jnp.where(
-                    norm > as_float(clip_norm), optax.safe_increment(count), count
-                )
+            clip = clip_factors(inputs, norm, as_float(clip_norm))
         steps: Arrays = {}
         for name, group in trained.items():
             passed = {**extra, "active": nested_flags[name]} if name in nested_flags else extra
