@@ -13,14 +13,17 @@ import optax
 from optaxext._math.hints import held_until
 from optaxext._program.graph import Graph, Op, Value
 from optaxext._protocol.wrapping import as_transformation
-from optaxext._tree.checks import is_traced, static_count
+from optaxext._tree.checks import is_traced
 from optaxext._tree.memory import is_on_host, on_device
+from optaxext._tree.sizes import as_bytes
 
 # So many results may be on their way back while the next arrays are fetched.
 _IN_FLIGHT = 2
 
 
-def offload(inner: optax.GradientTransformation, *, min_bytes: int = 2**20) -> optax.GradientTransformationExtraArgs:
+def offload(
+    inner: optax.GradientTransformation, *, min_bytes: int | str = 2**20
+) -> optax.GradientTransformationExtraArgs:
     """Keeps the large arrays of `inner`'s state in pinned host memory. Results and the state's structure stay the same.
 
     Each step copies them to the device and back, a few at a time, so this trades time for device memory. Call `init`
@@ -34,13 +37,13 @@ def offload(inner: optax.GradientTransformation, *, min_bytes: int = 2**20) -> o
 
     Args:
         inner: Any transformation.
-        min_bytes: Smaller arrays stay on the device, as scalars always do.
+        min_bytes: Smaller arrays stay on the device, as scalars always do. A number, or a text such as "1MiB".
 
     Returns:
         A transformation whose updates are those of `inner`.
     """
     inner = as_transformation("inner", inner)
-    least = static_count("min_bytes", min_bytes, 0, 2**62, hint="Pass a number of bytes.")
+    least = as_bytes("min_bytes", min_bytes, least=0)
 
     def stored(node: Any) -> Any:
         is_large = isinstance(node, jax.Array) and node.ndim and node.size * node.dtype.itemsize >= least

@@ -131,6 +131,7 @@ def test_an_inner_that_mixes_leaves_is_refused_with_the_remedy(inner):
         ({"window_size": 3}, [3, 3]),
         ({"window_size": 1}, []),
         ({"memory_threshold": 5 * 64}, [2, 5]),
+        ({"memory_threshold": "0.32kB", "max_leaf_bytes": "1KiB"}, [2, 5]),
         ({"max_leaf_bytes": 64}, [7]),
         ({"max_leaf_bytes": 63}, []),
     ],
@@ -146,7 +147,7 @@ def test_the_optimizer_runs_once_a_bucket():
     assert str(jax.make_jaxpr(tx.update)(params, tx.init(params), params)).count("= sqrt") == 2
 
 
-@pytest.mark.parametrize(("name", "value"), [("window_size", 0), ("memory_threshold", -1), ("max_leaf_bytes", "1MB")])
+@pytest.mark.parametrize(("name", "value"), [("window_size", 0), ("memory_threshold", -1), ("max_leaf_bytes", "big")])
 def test_bad_settings_are_refused_by_name(name, value):
     with pytest.raises(ValueError, match=f"{name} must"):
         ox.fuse(optax.sgd(0.1), **{name: value})

@@ -22,6 +22,7 @@ from optaxext._tree.boxes import is_box, rebox, unbox
 from optaxext._tree.checks import static_count
 from optaxext._tree.dtypes import cast_like
 from optaxext._tree.paths import Leaves
+from optaxext._tree.sizes import as_bytes
 from optaxext._wrappers.fuse.leaf_programs import (
     LeafProgram,
     MixesLeavesError,
@@ -50,8 +51,8 @@ def fuse(
     inner: optax.GradientTransformation,
     *,
     window_size: int = 32,
-    memory_threshold: int = 100 * 2**20,
-    max_leaf_bytes: int = 2**17,
+    memory_threshold: int | str = 100 * 2**20,
+    max_leaf_bytes: int | str = 2**17,
 ) -> optax.GradientTransformationExtraArgs:
     """Stacks small leaves that `inner` treats alike, so that it compiles and runs once a bucket. No result changes.
 
@@ -67,8 +68,8 @@ def fuse(
     Args:
         inner: Any transformation that does not mix leaves.
         window_size: The most leaves in a bucket.
-        memory_threshold: The most bytes of parameters in a bucket.
-        max_leaf_bytes: Larger leaves are left as they are.
+        memory_threshold: The most bytes of parameters in a bucket, as a number or a text such as "100MiB".
+        max_leaf_bytes: Larger leaves are left as they are. It is a number or a text too.
 
     Returns:
         A transformation whose updates are those of `inner`.
@@ -76,8 +77,8 @@ def fuse(
     wrapped = as_transformation("inner", inner)
     limits = _Limits(
         static_count("window_size", window_size, 1),
-        static_count("memory_threshold", memory_threshold, 1, 2**62, hint="Pass a number of bytes."),
-        static_count("max_leaf_bytes", max_leaf_bytes, 0, 2**62, hint="Pass a number of bytes."),
+        as_bytes("memory_threshold", memory_threshold),
+        as_bytes("max_leaf_bytes", max_leaf_bytes, least=0),
     )
 
     def init(leaves: Leaves) -> FuseState:
