@@ -1,4 +1,4 @@
-"""Which chip a program is for."""
+"""Finds the chip that a program is lowered for."""
 
 import re
 from collections.abc import Sequence
@@ -7,17 +7,8 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.backend import get_default_device
 
-# An abstract device has only a name. These are the major compute capabilities that NVIDIA gives for the usual ones.
-# A number alone does not tell: Quadro RTX 5000 is Turing, RTX 5000 Ada is Ada, and GeForce RTX 5090 is Blackwell.
-_GPU_NAMES = {
-    5: r"M(4|6|10|40|60)|Quadro M\d+M?|GTX 9\d0M?|GTX TITAN X",
-    6: r"G?P100|P(4|6|40)|Quadro P\d+|GTX? 10[3-8]0|TITAN Xp?",
-    7: r"G?V100S?|T(4G?|[456]00|550|1[02]00|2000)|Quadro RTX|TITAN (V|RTX)|GTX 16[3-6]0|RTX 20[6-8]0|Xavier",
-    8: r"A(2|10G?|16|30|40|100|800)|L(2|4|20|40S?)|RTX [34]0[5-9]0D?|RTX A\d+|Ada|Orin",
-    9: r"H(20|100|800)|G?H200",
-    10: r"G?B[123]00",
-    12: r"GB10|RTX 50[5-9]0D?|RTX PRO",
-}
+# An abstract device has only a name. These are the GPUs that have a kernel, by their major compute capability.
+_GPU_NAMES = {9: r"H(20|100|800)|G?H200", 10: r"G?B[123]00"}
 
 
 class Chip(NamedTuple):
@@ -41,9 +32,13 @@ def find_chip(platform: str, devices: Sequence[Any]) -> Chip:
     if abstract is None or abstract.platform.replace("gpu", "cuda") != platform:
         return min(present, key=lambda chip: chip.capability or 0, default=Chip(platform))
     name = abstract.device_kind
-    majors = (major for major, names in _GPU_NAMES.items() if re.search(rf"\b({names})\b", name, re.IGNORECASE))
-    capability = next(majors, None)
-    return next((chip for chip in present if chip.name == name), Chip(platform, name, capability))
+    for chip in present:
+        if chip.name == name:
+            return chip
+    for capability, names in _GPU_NAMES.items():
+        if re.search(rf"\b({names})\b", name, re.IGNORECASE):
+            return Chip(platform, name, capability)
+    return Chip(platform, name)
 
 
 def _chip_of(device: Any) -> Chip:

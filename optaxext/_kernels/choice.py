@@ -15,24 +15,24 @@ from optaxext._tree.layout import Layout
 KERNELS = {
     "TPU": "optaxext._kernels.tpu",
     "Mosaic GPU": "optaxext._kernels.mosaic_gpu",
-    "Triton": "optaxext._kernels.triton_gpu",
 }
 
 _MIN_SIDE = 128  # a narrower matrix would fill its blocks with padding
 _MOSAIC_CAPABILITIES = (9, 10)  # Hopper, and the Blackwell chips that have as much shared memory
-_MIN_TRITON_CAPABILITY = 8  # XLA runs Triton from Ampere on
-_HAS_TRITON = jax.__version_info__ < (0, 11)  # later it raises for GPUs that it does not list, and is deprecated
 
 
 class Choice(NamedTuple):
-    """One of the two is None."""
+    """The kernel that serves a leaf, or else the reason why none does."""
 
     kernel: str | None = None  # a key of KERNELS
     reason: str | None = None  # why XLA serves, as a clause that follows "because"
 
 
 def choose(leaf: Any, layout: Layout, chip: Chip | None = None, *, is_partitioned: bool = False) -> Choice:
-    """For a gradient or its type, on `chip` or else the default device, in a program that may span several."""
+    """Chooses the kernel for `leaf`, which is a gradient or its type, on `chip` or else on the default device.
+
+    `is_partitioned` says that the program spans several devices.
+    """
     chip = chip or default_chip()
     choice = _for_chip(chip)
     if choice.kernel is None:
@@ -57,7 +57,10 @@ def load(kernel: str) -> ModuleType:
 
 
 def objection_to_leaf(leaf: Any, layout: Layout) -> str | None:
-    """A kernel takes a batch of large matrices as it lies in memory. Any other would have to be copied first."""
+    """Says why no kernel can read `leaf`, or returns None.
+
+    A kernel takes a batch of large matrices as it lies in memory. Any other leaf would have to be copied first.
+    """
     ndim = len(leaf.shape)
     if not layout.factored:
         return "the second moments are not factored"
@@ -79,12 +82,6 @@ def _for_chip(chip: Chip) -> Choice:
         return Choice(reason=f"the kernels are for TPUs and NVIDIA GPUs, and the device is {chip.platform}")
     if chip.capability in _MOSAIC_CAPABILITIES:
         return Choice("Mosaic GPU")
-    if chip.name and chip.capability is None:
-        return Choice(reason=f"the compute capability of {chip.name} is not known")
-    if chip.capability and chip.capability < _MIN_TRITON_CAPABILITY:
-        return Choice(reason=f"{chip.name} is older than Ampere")
-    if _HAS_TRITON:
-        return Choice("Triton")
     if chip.name is None:
         return Choice(reason="there is no GPU to choose a kernel for")
-    return Choice(reason=f"{chip.name} would need Pallas's Triton lowering, which JAX is retiring")
+    return Choice(reason=f"the GPU kernel is for compute capability 9 and 10 (H100, B200), and the GPU is {chip.name}")

@@ -15,7 +15,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from optaxext._kernels.block import gpu_band_height, row_factor, sums_type, widened
+from optaxext._kernels.block import row_factor, sums_type, widened
 from optaxext._math.statistics import Normalizer
 
 _THREADS = 128
@@ -23,6 +23,8 @@ _MAX_WIDTH = 2**14  # a row takes half of each thread's 255 registers, and its s
 _PIECE_WIDTH = 2**11  # the sums pass through the other registers this many at a time
 _BLOCK_ENTRIES = 2**12  # short rows are read several at a time, to keep enough reads in flight
 _MAX_BLOCK_HEIGHT = 8
+_PROGRAMS = 256  # about two a multiprocessor
+_MIN_BAND_HEIGHT = 64  # each band writes two rows of sums, which XLA reads again
 
 _Row = Sequence[jax.Array]  # one array a piece
 _Share = Callable[[jax.Array], jax.Array]
@@ -48,7 +50,7 @@ def square_sums(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """For each matrix of `grad` times `factors`, the sums of g^2 by row, of g^2 by column and of g^2 / R by column."""
     count, height, width = grad.shape
-    band_height = gpu_band_height(count, height)
+    band_height = _band_height(count, height)
     bands, repeated = pl.cdiv(height, band_height), -width % _THREADS
     col_sums = sums_type(count, bands, width + repeated)
     results = sums_type(*rows.shape), col_sums, col_sums
@@ -104,6 +106,11 @@ def _kernel(program: Callable[[], jax.Array], share: _Share, band_height: int, *
     for result, total in zip(results, totals, strict=True):
         for piece in pieces:
             result[layer, band, piece.slots] = share(total[piece.slots])
+
+
+def _band_height(count: int, height: int) -> int:
+    """The rows that one program walks down, for `count` matrices: a power of two."""
+    return max(_MIN_BAND_HEIGHT, pl.next_power_of_2(pl.cdiv(height, pl.cdiv(_PROGRAMS, count))))
 
 
 def _pieces(width: int) -> list[_Piece]:

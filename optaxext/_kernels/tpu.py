@@ -14,13 +14,14 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from optaxext._kernels.block import FLOPS_PER_ENTRY, block_squares, sums_type, widened
+from optaxext._kernels.block import row_factor, sums_type, widened
 from optaxext._math.statistics import Normalizer
 
 # A kernel gets 16 MiB of vector memory, which is all that some chips have. The rest is for what XLA fuses into it.
 _VMEM_BYTES = 9 * 2**20
 _MIN_BLOCK_HEIGHT = 8
 _MAX_BLOCK_HEIGHT = 512
+_FLOPS_PER_ENTRY = 6  # three products and three sums
 
 
 def fits(width: int, dtype: Any) -> bool:
@@ -72,7 +73,7 @@ def square_sums(
             allow_input_fusion=(False, True, False),
         ),
         cost_estimate=pl.CostEstimate(
-            flops=FLOPS_PER_ENTRY * count * blocks * block_height * width,
+            flops=_FLOPS_PER_ENTRY * count * blocks * block_height * width,
             transcendentals=count * blocks * block_height,
             # A block moves whenever its index changes.
             bytes_accessed=bands * (steps * streamed + 2 * _block_bytes(by_col, col_sums)) + numbers.size * 4,
@@ -101,10 +102,20 @@ def _kernel(
         top = (lax.rem(pl.program_id(0), parts) * steps + step) * block_height
         # Past the last row lies anything, NaN included.
         block = jnp.where(lax.broadcasted_iota(jnp.int32, block.shape, 0) < height - top, block, 0)
-    row_sums, squares, relative = block_squares(block, old[...].T, Normalizer(mix, eps), width)
+    row_sums, squares, relative = _block_squares(block, old[...].T, Normalizer(mix, eps), width)
     by_row[...] = row_sums.T
     by_col[...] += jnp.sum(squares, 0, keepdims=True)
     over_rows[...] += jnp.sum(relative, 0, keepdims=True)
+
+
+def _block_squares(
+    block: jax.Array, old: jax.Array, numbers: Normalizer, width: int
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The row sums of g^2, then g^2 and g^2 / R. Padding must be 0 in `block` and 1 in `old`, which is a column."""
+    squares = block * block
+    by_row = jnp.sum(squares, 1, keepdims=True)
+    scaled = block * row_factor(old, by_row, numbers, width)
+    return by_row, squares, scaled * scaled
 
 
 def _rows_that_fit(width: int, dtype: Any) -> int:

@@ -56,7 +56,7 @@ def test_each_leaf_has_its_kernel_or_its_reason(h100):
     [
         ("TPU v5 lite", "tpu", "TPU"),
         ("NVIDIA H200", "gpu", "Mosaic GPU"),
-        ("Tesla T4", "gpu", "Tesla T4 is older than Ampere"),
+        ("Tesla T4", "gpu", "the GPU kernel is for compute capability 9 and 10 (H100, B200), and the GPU is Tesla T4"),
     ],
 )
 def test_an_abstract_device_stands_in_for_the_default_one(name, platform, expected):

@@ -18,7 +18,7 @@ from optaxext._tree.layout import Layout
 from tests.helpers import assert_close, assert_equal, gradients_like, random_tree, train
 
 ON_CPU = jax.default_backend() == "cpu"
-CHIPS = {"TPU": chips.Chip("tpu"), "Mosaic GPU": chips.Chip("cuda", "H100", 9), "Triton": chips.Chip("cuda", "A100", 8)}
+CHIPS = {"TPU": chips.Chip("tpu"), "Mosaic GPU": chips.Chip("cuda", "H100", 9)}
 MATRIX = jax.ShapeDtypeStruct((128, 128), jnp.float32), Layout(2, (0,), (1,))
 NAMES = [choice.choose(*MATRIX, chip).kernel for chip in (CHIPS.values() if ON_CPU else [chips.default_chip()])]
 KERNELS = {name: choice.load(name) for name in NAMES if name}
@@ -127,7 +127,7 @@ def test_training_matches_the_xla_core(calls, shape, options):
 def test_a_global_clip_matches_optaxs(calls):
     params = random_tree((130, 200))
     gradients = [size * grad for size, grad in zip((100, 1e-3), gradients_like(params, 2), strict=True)]
-    ours = ox.partition({"all": ox.Group(ox.adafactor(0.1, backend="pallas"))}, clip_norm=1.0)
+    ours = ox.clip_globally(ox.adafactor(0.1, backend="pallas"), 1.0)
     theirs = optax.chain(optax.clip_by_global_norm(1.0), ox.adafactor(0.1))
     assert_close(*(train(tx, params, gradients)[0] - params for tx in (ours, theirs)), rtol=2e-5, atol=1e-6)
     assert calls
@@ -199,7 +199,7 @@ def test_derivatives_match_the_xla_core_at_a_zero_row():
     assert_close(derivative("pallas"), derivative("xla"), rtol=1e-4, atol=1e-6)
 
 
-def test_runs_without_jit():
+def test_without_jit_the_update_matches_the_xla_core():
     grad, param = random_tree([(130, 128)] * 2)
     with jax.disable_jit():
         assert_close(first_update("pallas", grad, param), first_update("xla", grad, param))

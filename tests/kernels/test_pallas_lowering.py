@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -12,12 +13,11 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import optaxext as ox
-from optaxext._kernels import chips, choice, dispatch, tpu, triton_gpu
+from optaxext._kernels import chips, choice, dispatch, tpu
 from optaxext._tree.layout import Layout
 from tests.helpers import assert_close, random_tree
 
 MARKS = {"tpu": "tpu_custom_call", "cuda": "mosaic_gpu"}
-TRITON = "Triton" if jax.__version_info__ < (0, 11) else None
 H100 = "NVIDIA H100 80GB HBM3"
 each_platform = pytest.mark.parametrize("platform", MARKS)
 
@@ -37,9 +37,9 @@ def known_gpu(name):
     return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device))
 
 
-def gpu_kernel(name, shape=(256, 256)):
-    text = lowered(update, "cuda", jax.ShapeDtypeStruct(shape, jnp.float32), gpu=name)
-    return "Mosaic GPU" if "mosaic_gpu" in text else "Triton" if "xla.gpu.triton" in text else None
+def gpu_kernel(name):
+    text = lowered(update, "cuda", matrix()[0], gpu=name)
+    return "Mosaic GPU" if "mosaic_gpu" in text else None
 
 
 def matrix(height=256, width=256, dtype=jnp.float32):
@@ -61,7 +61,7 @@ def test_matrices_and_stacks_take_the_kernel(platform, shape, dtype):
 
 @each_platform
 def test_behind_a_clip_the_kernel_reads_the_gradient_as_it_is_stored(platform):
-    tx = ox.partition({"all": ox.Group(ox.adafactor(0.1, backend="pallas"))}, clip_norm=1.0)
+    tx = ox.clip_globally(ox.adafactor(0.1, backend="pallas"), 1.0)
     grad, _ = matrix(256, 384, jnp.bfloat16)
     text = lowered(tx.update, platform, grad, jax.eval_shape(tx.init, grad), grad)
     (call,) = (line for line in text.splitlines() if MARKS[platform] in line and "custom_call @" in line)
@@ -107,8 +107,9 @@ def test_a_tpu_reads_a_matrix_by_columns_if_it_stores_it_so():
         (H100, "Mosaic GPU"),
         ("NVIDIA GH200 480GB", "Mosaic GPU"),
         ("NVIDIA B200", "Mosaic GPU"),
-        ("NVIDIA A100-SXM4-80GB", TRITON),
-        ("NVIDIA GeForce RTX 5090", TRITON),
+        ("NVIDIA GB10", None),
+        ("NVIDIA A100-SXM4-80GB", None),
+        ("NVIDIA GeForce RTX 5090", None),
         ("Tesla T4", None),
         ("Tesla V100-SXM2-16GB", None),
         ("NVIDIA Unheard Of", None),
@@ -120,23 +121,27 @@ def test_a_named_gpu_takes_the_kernel_that_it_can_run(name, kernel):
 
 @pytest.mark.skipif(jax.default_backend() == "gpu", reason="there is a GPU")
 def test_lowering_for_a_gpu_that_is_not_there_does_not_raise():
-    assert gpu_kernel(None) == TRITON
+    assert gpu_kernel(None) is None
 
 
-@pytest.mark.skipif(not TRITON, reason="this JAX is retiring Triton")
-def test_triton_takes_rows_that_fit_in_its_registers():
-    assert gpu_kernel("NVIDIA A100", (128, 16384)) == "Triton"
-    assert gpu_kernel("NVIDIA A100", (128, 16384 + 128)) is None
+@pytest.mark.parametrize("name", ["NVIDIA A100-SXM4-80GB", "NVIDIA L4"])
+def test_a_gpu_without_a_kernel_gets_the_program_of_the_xla_back_end(name):
+    def operations(backend):
+        text = lowered(functools.partial(update, backend=backend), "cuda", matrix()[0], gpu=name)
+        return set(re.findall(r"stablehlo\.\w+", text))
+
+    assert "stablehlo.reduce" in operations("pallas")
+    assert operations("pallas") == operations("xla")
 
 
 @pytest.mark.parametrize(
     ("capabilities", "kernel"),
     [
         (["7.5"], None),
-        (["8.6"], TRITON),
+        (["8.6"], None),
         (["9.0"], "Mosaic GPU"),
         (["10.3"], "Mosaic GPU"),
-        (["12.0"], TRITON),
+        (["12.0"], None),
         (["9.0", "7.5"], None),
     ],
 )
@@ -151,7 +156,7 @@ def test_a_gpu_that_is_there_goes_by_its_capability_whatever_its_name(capabiliti
     ("leaf", "chip", "reason"),
     [
         (matrix(), chips.Chip("rocm"), "the device is rocm"),
-        (matrix(), chips.Chip("cuda", "Tesla T4", 7), "Tesla T4 is older than Ampere"),
+        (matrix(), chips.Chip("cuda", "Tesla T4", 7), "the GPU is Tesla T4"),
         (matrix(dtype=jnp.float16), chips.Chip("tpu"), "not float16"),
         (matrix(width=64), chips.Chip("tpu"), "shorter than 128"),
         (matrix(width=28672), chips.Chip("cuda", H100, 9), "rows of 28,672 do not fit"),
@@ -217,11 +222,10 @@ def test_exports_with_a_kernel_for_the_tpu_alone(platforms):
         assert_close(exported.call(grad), update(grad, "xla"))
 
 
-@pytest.mark.parametrize("kernel", [tpu, triton_gpu])
 @pytest.mark.parametrize(("dtype", "size"), [(jnp.float32, 4), (jnp.bfloat16, 2)])
-def test_the_declared_cost_is_one_read_and_the_sums(kernel, dtype, size):
+def test_the_declared_cost_is_one_read_and_the_sums(dtype, size):
     grad, rows = jax.ShapeDtypeStruct((3, 8192, 4096), dtype), jax.ShapeDtypeStruct((3, 8192), jnp.float32)
-    equations = jax.make_jaxpr(kernel.square_sums)(grad, rows, jnp.float32(1), jnp.float32(0)).eqns
+    equations = jax.make_jaxpr(tpu.square_sums)(grad, rows, jnp.float32(1), jnp.float32(0)).eqns
     (call,) = (equation for equation in equations if equation.primitive.name == "pallas_call")
     operands = sum(var.aval.size * var.aval.dtype.itemsize for var in (*call.invars, *call.outvars))
     declared = call.params["cost_estimate"].bytes_accessed
