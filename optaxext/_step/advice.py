@@ -12,11 +12,20 @@ import jax.numpy as jnp
 from optaxext._advice.mistakes import review
 from optaxext._roles.infer import read_model
 from optaxext._step.arguments import trainable
+from optaxext._step.options import Options
 from optaxext._step.pipeline import Outcome
+from optaxext._step.reasons import Reason
 from optaxext._step.tracing import Call
 from optaxext._step.update import optimized_key
 from optaxext._tree.axes import InferredAxes, with_role
 from optaxext._tree.paths import quote_paths
+
+_ADVICE_UNDER_A_LIMIT = {
+    "Pass in_backward=True or a memory_limit to pay for a second backward pass. Or do without": (
+        "This plan holds its gradient until then. To avoid that, do without"
+    ),
+    "the whole batch and a memory_limit": "the whole batch",
+}
 
 
 def checked_setup(call: Call) -> tuple[str, ...]:
@@ -61,7 +70,7 @@ def _refuse_float16_moments(state: Any) -> None:
         if any(jax.typeof(leaf).dtype == jnp.float16 for leaf in jax.tree.leaves(getattr(node, "nu", ()))):
             raise ValueError(
                 f"{type(node).__name__} keeps its second moments in float16, where they underflow and the updates "
-                'become infinite. Write tx = ox.partition({"default": ox.Group(tx)}), which keeps them in float32.'
+                'become infinite. Write tx = ox.clip_globally(tx, None), which keeps them in float32.'
             )
 
 
@@ -79,6 +88,15 @@ def _read_model(call: Call, key: str | None) -> InferredAxes | None:
         sure = {path.removeprefix(prefix): own for path, own in readings.items() if not own.doubt}
         return InferredAxes({path: with_role(own.axes, own.role) for path, own in sure.items()})
     return None
+
+
+def explained(reason: Reason, options: Options) -> str:
+    """Puts the reason why a leaf steps late into words. A step that has a limit is not advised to get one."""
+    text = str(reason)
+    if options.memory_limit is not None:
+        for advice, replacement in _ADVICE_UNDER_A_LIMIT.items():
+            text = text.replace(advice, replacement)
+    return text
 
 
 def outcome_warnings(call: Call, outcome: Outcome) -> Iterator[str]:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import psutil
 
+from optaxext._step.cards import card_of, usable_bytes
 from optaxext._step.whole_step import shard_bytes, sharding_of
 
 _OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
@@ -34,6 +35,8 @@ def free_bytes(leaves: Sequence[Any]) -> int:
     A step's peak includes its arguments, so the memory that they already take counts as free.
     """
     devices = _devices(leaves)
+    if isinstance(devices[0], jax.Device) and (card := card_of(devices[0])):
+        return usable_bytes(card)
     local = [device for device in devices if device.process_index == jax.process_index()] or devices
     held = sum(shard_bytes(leaf) for leaf in leaves if isinstance(leaf, jax.Array))
     if local[0].platform == "cpu":

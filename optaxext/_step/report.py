@@ -1,7 +1,9 @@
 """Where a training step's memory goes."""
 
+import collections
 import dataclasses
 import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -9,15 +11,24 @@ import optax
 
 from optaxext._attention.choice import Target
 from optaxext._attention.fusion import AttentionSite, fuse_graph
-from optaxext._program.costs import compiled_bytes
+from optaxext._plan.accelerators import has_bfloat16
+from optaxext._program.costs import compiled_bytes, constant_bytes
 from optaxext._program.graph import Graph
+from optaxext._step.advice import explained
 from optaxext._step.arguments import Adapter
+from optaxext._step.cards import card_of, usable_bytes
+from optaxext._step.frozen import find_frozen_arguments
 from optaxext._step.holders import HeldArray, largest_arrays
 from optaxext._step.pipeline import Outcome
+from optaxext._step.relocation import Relocation
 from optaxext._step.step import TrainStep
 from optaxext._step.tracing import Call
-from optaxext._step.whole_step import prices_for, step_seconds
+from optaxext._step.whole_step import prices_for, sharding_of, step_seconds
+from optaxext._tree.memory import is_on_host
 from optaxext._tree.paths import quote_paths
+from optaxext._tree.sizes import size_text
+
+_TRAINED, _FROZEN, _STATE, _BATCH = "Parameters", "Frozen weights", "Optimizer state", "Batch"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +47,7 @@ class StepReport:
     ```
 
     Attributes:
-        param_bytes: The parameters.
+        param_bytes: All of `params`, trained or not.
         state_bytes: The optimizer's state.
         temp_bytes: The temporaries: activations, and the gradients that are alive at one time.
         peak_bytes: The arguments, temporaries and results, with donated arrays counted once, and closed-over arrays.
@@ -51,6 +62,12 @@ class StepReport:
             kernel is "cudnn", "splash", "blocks", or None if it runs as written. Empty with `fuse_attention=False`.
         seconds: Our estimate of a step's time on its device, from the step's arithmetic and memory traffic and the
             device's published speed. Nothing is run, so it is no timing.
+        frozen_bytes: The weights that do not train, such as LoRA's base. They may be in `params`, in a further argument
+            or in the loss's closure.
+        rows: The bytes that the summary lists, by their names there. They add up to `peak_bytes`.
+        device: The kind of device that the step was compiled for.
+        limit_bytes: The step's `memory_limit` on that device, or None if it has none.
+        device_bytes: For a card that `device=` names, the memory that JAX would have on it. Otherwise None.
     """
 
     param_bytes: int
@@ -64,32 +81,67 @@ class StepReport:
     measures: tuple[str, ...] = ()
     attention: tuple[AttentionSite, ...] = ()
     seconds: float = 0.0
+    frozen_bytes: int = 0
+    rows: dict[str, int] = dataclasses.field(default_factory=dict)
+    device: str = ""
+    limit_bytes: int | None = None
+    device_bytes: int | None = None
+
+    @property
+    def fits(self) -> bool:
+        """Whether the peak is within `limit_bytes` and `device_bytes`, as far as there are any."""
+        return all(bound is None or self.peak_bytes <= bound for bound in (self.limit_bytes, self.device_bytes))
 
     def __str__(self) -> str:
-        sizes = {"Parameters": self.param_bytes, "Optimizer state": self.state_bytes, "Temporaries": self.temp_bytes}
-        lines = [f"{name:<16}{size:>18,} bytes" for name, size in (sizes | {"Peak": self.peak_bytes}).items()]
-        if self.param_bytes:
-            lines[-1] += f", {self.peak_bytes / self.param_bytes:.2f} times the parameters"
-        lines.append(f"By our estimate, a step takes {self.seconds:.3g} seconds.")
-        total = len(self.in_backward) + len(self.after_backward)
-        passes = (
-            "the backward pass" if self.backward_passes == 1 else f"the last of {self.backward_passes} backward passes"
-        )
-        lines.append(f"Leaves that step inside {passes}: {len(self.in_backward)} of {total}.")
-        for reason in dict.fromkeys(self.after_backward.values()):
-            first, *others = (path for path, own in self.after_backward.items() if own == reason)
-            lines.append(f"{first} {reason}" + (f" The same holds for {quote_paths(others)}." if others else ""))
-        lines += [*map(str, self.attention), *self.measures]
+        lines = [*self._size_lines(), *self._verdicts()]
+        lines.append(f"By our estimate, a step takes {self.seconds:.3g} seconds on {self.device}.")
+        lines += [*self._leaf_lines(), *map(str, self.attention), *self.measures]
         if self.largest:
-            lines += [
-                "The largest temporaries at the peak, by our estimate:",
-                *(f"  {each}" for each in self.largest[:5]),
-            ]
+            lines.append("The largest temporaries at the peak, by our estimate:")
+            lines += [f"  {array}" for array in self.largest[:5]]
         return "\n".join(lines)
+
+    def _size_lines(self) -> list[str]:
+        lines = []
+        for name, size in (self.rows | {"Peak": self.peak_bytes}).items():
+            lines.append(f"{name:<17}{size:>17,} bytes{size_text(size):>13}")
+        if weights := self.rows.get(_TRAINED, 0) + self.frozen_bytes:
+            lines[-1] += f", {self.peak_bytes / weights:.2f} times the weights"
+        return lines
+
+    def _verdicts(self) -> Iterator[str]:
+        if self.limit_bytes is not None and self.peak_bytes > self.limit_bytes:
+            yield f"No plan meets the limit of {size_text(self.limit_bytes)}. This one has the least peak."
+        if self.device_bytes is not None:
+            verdict = "fits" if self.peak_bytes <= self.device_bytes else "does not fit"
+            yield (
+                f"The step {verdict} the {size_text(self.device_bytes)} that JAX would have on this card. It takes 75% of "
+                "a card, unless XLA_CLIENT_MEM_FRACTION sets another share."
+            )
+            if self.peak_bytes > self.device_bytes and self.limit_bytes is None:
+                yield 'Pass memory_limit="device" to train_step, for a plan that needs less.'
+
+    def _leaf_lines(self) -> Iterator[str]:
+        total = len(self.in_backward) + len(self.after_backward)
+        where = "the backward pass"
+        if self.backward_passes > 1:
+            where = f"the last of {self.backward_passes} backward passes"
+        yield f"Leaves that step inside {where}: {len(self.in_backward)} of {total}."
+        paths_by_reason = collections.defaultdict(list)
+        for path, reason in self.after_backward.items():
+            paths_by_reason[reason].append(path)
+        for reason, (first, *others) in paths_by_reason.items():
+            yield f"{first} {reason}" + (f" The same holds for {quote_paths(others)}." if others else "")
 
 
 def describe_step(
-    step: jax.stages.Wrapped, params: optax.Params, state: optax.OptState, /, *args: Any, **extra: Any
+    step: jax.stages.Wrapped,
+    params: optax.Params,
+    state: optax.OptState,
+    /,
+    *args: Any,
+    device: str | jax.Device | None = None,
+    **extra: Any,
 ) -> StepReport:
     """Compiles a step from `train_step` for these arguments, which may be abstract, and runs nothing.
 
@@ -109,6 +161,10 @@ def describe_step(
         params: The parameters, as the step takes them.
         state: The optimizer's state.
         *args: The step's other arguments.
+        device: An NVIDIA card to compile for, which this machine need not have: "b200", "h200", "h100", "h100-pcie",
+            "a100", "a100-40gb", "l4", "t4", "rtx-4090" or "rtx-3090". It needs the `cards` extra. Limits such as
+            "device" and "90%" are then that card's, and arguments on a mesh get as many cards. A `jax.Device` is taken
+            too. By default the step is compiled for the devices of its arguments.
         **extra: Its keyword arguments.
 
     Returns:
@@ -120,51 +176,115 @@ def describe_step(
         raise ValueError(
             f"step must come from train_step, got {step!r}. For the plain step, pass it in_backward=False."
         )
-    # The step itself is compiled, so that a later call finds the program ready.
-    call, plan, traced = step.described(params, state, *args, **extra)
-    compiled, outcome = traced.lower().compile(), Outcome.of(traced.jaxpr)
+    call = step.call_on(params, state, args, extra)
+    if device is None:
+        return _report(step, call)
+    relocation = Relocation.to(device, call)
+    call = relocation.moved(call)
+    if call.options.out_shardings is not None:
+        step = TrainStep(call.options)
     try:
-        shardings = compiled.input_shardings[0]
-    except ValueError:  # JAX counts a mutable array that the loss closes over as one more argument, and then fails
-        shardings = jax.tree.map(lambda _: None, (call.params, state))
-    temp_bytes = compiled.memory_analysis().temp_size_in_bytes
+        with relocation.current_mesh():
+            return _report(step, call)
+    except jax.errors.JaxRuntimeError as error:
+        if has_bfloat16(call.device) or "BF16" not in str(error):
+            raise
+        raise ValueError(
+            f"This step asks for bfloat16 products, which {call.device.device_kind} does not have. Compute in float16, "
+            "with tx = ox.dynamic_loss_scale(tx)."
+        ) from error
+
+
+def _report(step: TrainStep, call: Call) -> StepReport:
+    # The step itself is compiled, so that a later call finds the program ready.
+    call, plan, traced = step.described(call.params, call.state, *call.args, **call.keywords)
+    compiled, outcome = traced.lower().compile(), Outcome.of(traced.jaxpr)
+    temp_bytes, peak_bytes = compiled.memory_analysis().temp_size_in_bytes, compiled_bytes(compiled, traced.jaxpr)
     if plan is None:
         seconds = prices_for(call).slowness * step_seconds(traced.jaxpr, call, temp_bytes, outcome.backward_passes)
     else:
         seconds = plan.seconds
+
+    loss, shardings = _loss_graph(call), _compiled_shardings(compiled, call)
+    sizes = [_bytes_on_one_device(*pair) for pair in zip(jax.tree.leaves(call.traced), shardings, strict=True)]
+    param_sizes, state_sizes, *_ = jax.tree.unflatten(jax.tree.structure(call.traced), sizes)
+    rows = _argument_rows(call, outcome, loss, compiled, sizes)
+    rows[_FROZEN] += constant_bytes(traced.jaxpr)
+    rows["Temporaries"] = temp_bytes
+    rows["Results and code"] = peak_bytes - sum(rows.values())
+
+    card = card_of(call.device)
     return StepReport(
-        param_bytes=_bytes_on_one_device(call.params, shardings[0]),
-        state_bytes=_bytes_on_one_device(state, shardings[1]),
+        param_bytes=sum(jax.tree.leaves(param_sizes)),
+        state_bytes=sum(jax.tree.leaves(state_sizes)),
         temp_bytes=temp_bytes,
-        peak_bytes=compiled_bytes(compiled, traced.jaxpr),
+        peak_bytes=peak_bytes,
         backward_passes=outcome.backward_passes,
         in_backward=outcome.in_backward,
-        after_backward={leaf: str(reason) for leaf, reason in outcome.after_backward.items()},
+        after_backward={leaf: explained(reason, call.options) for leaf, reason in outcome.after_backward.items()},
         largest=largest_arrays(traced.jaxpr, call),
         measures=plan.sentences if plan else (),
-        attention=_attention_sites(call, is_fused=plan is None or plan.measures.fuses_attention),
+        attention=_attention_sites(call, loss, is_fused=plan is None or plan.measures.fuses_attention),
         seconds=seconds,
+        frozen_bytes=rows[_FROZEN],
+        rows={name: size for name, size in rows.items() if size or name != _FROZEN},
+        device=call.device.device_kind,
+        limit_bytes=plan.limit if plan else None,
+        device_bytes=usable_bytes(card) if card else None,
     )
 
 
-def _attention_sites(call: Call, is_fused: bool) -> tuple[AttentionSite, ...]:
-    if call.attention_device is None:
-        return ()
+def _loss_graph(call: Call) -> Graph:
+    """Traces the loss alone, as a function of all the call's flat arguments."""
 
     def loss(*flat: Any) -> list[Any]:
         own = call.on(flat)
         return jax.tree.leaves(own.output(own.params))
 
-    graph = Graph.of(jax.make_jaxpr(loss)(*map(jax.typeof, jax.tree.leaves(call.traced))))
-    sites = fuse_graph(graph, Target(call.attention_device))[1]
+    return Graph.of(jax.make_jaxpr(loss)(*map(jax.typeof, jax.tree.leaves(call.traced))))
+
+
+def _attention_sites(call: Call, loss: Graph, is_fused: bool) -> tuple[AttentionSite, ...]:
+    if call.attention_device is None:
+        return ()
+    _, sites = fuse_graph(loss, Target(call.attention_device))
     reason = "No plan fits the memory limit with it fused."
     return tuple(site if is_fused or site.kernel is None else AttentionSite(site.where, None, reason) for site in sites)
 
 
-def _bytes_on_one_device(tree: Any, shardings: Any) -> int:
-    def size(leaf: Any, sharding: jax.sharding.Sharding | None) -> int:
-        # An argument that the step never reads has no sharding in the compiled program.
-        kind, sharding = jax.typeof(leaf), sharding or getattr(leaf, "sharding", None)
-        return int(math.prod(sharding.shard_shape(kind.shape) if sharding else kind.shape) * kind.dtype.itemsize)
+def _argument_rows(call: Call, outcome: Outcome, loss: Graph, compiled: Any, sizes: Sequence[int]) -> dict[str, int]:
+    """Sorts the arguments that the peak counts. It leaves out those in host memory, and those that nothing reads."""
+    positions, leaves = call.leaf_positions, jax.tree.leaves(call.traced)
+    trained = {positions[leaf] for leaf in (*outcome.in_backward, *outcome.after_backward)}
+    frozen = find_frozen_arguments(call, loss)
+    params_end, state_end = len(jax.tree.leaves(call.params)), len(jax.tree.leaves((call.params, call.state)))
+    has_host_memory = compiled.memory_analysis().host_argument_size_in_bytes > 0
 
-    return sum(jax.tree.leaves(jax.tree.map(size, tree, shardings)))
+    rows = dict.fromkeys((_TRAINED, _FROZEN, _STATE, _BATCH), 0)
+    for at, sharding in enumerate(_compiled_shardings(compiled, call)):
+        if sharding is None or (has_host_memory and is_on_host(leaves[at])):
+            continue
+        if at in trained:
+            rows[_TRAINED] += sizes[at]
+        elif at < params_end or at in frozen:
+            rows[_FROZEN] += sizes[at]
+        else:
+            rows[_STATE if at < state_end else _BATCH] += sizes[at]
+    return rows
+
+
+def _compiled_shardings(compiled: Any, call: Call) -> list[Any]:
+    """Returns the sharding of each flat argument, or None for one that the step never reads."""
+    try:
+        return jax.tree.structure(compiled.args_info).flatten_up_to(compiled.input_shardings)
+    except ValueError:  # JAX counts a mutable array that the loss closes over as one more argument, and then fails
+        whole = jax.sharding.make_single_device_sharding(call.device)
+        return [sharding_of(leaf) or whole for leaf in jax.tree.leaves(call.traced)]
+
+
+def _bytes_on_one_device(leaf: Any, sharding: jax.sharding.Sharding | None) -> int:
+    kind, sharding = jax.typeof(leaf), sharding or sharding_of(leaf)
+    entries = math.prod(sharding.shard_shape(kind.shape) if sharding else kind.shape)
+    is_packed = not jax.dtypes.issubdtype(kind.dtype, jax.dtypes.extended)  # as int4 is, two to a byte
+    bits = jax.dtypes.itemsize_bits(kind.dtype) if is_packed else 8 * kind.dtype.itemsize
+    return math.ceil(entries * bits / 8)

@@ -12,7 +12,7 @@ from jax.extend.core import get_opaque_trace_state
 
 from optaxext._advice.mistakes import SetupWarning
 from optaxext._plan.measures import Measures
-from optaxext._step.advice import checked_setup, outcome_warnings
+from optaxext._step.advice import checked_setup, explained, outcome_warnings
 from optaxext._step.arguments import refuse_deleted, unshared, without_statics
 from optaxext._step.devices import first_device, free_bytes
 from optaxext._step.estimates import argument_bytes
@@ -81,7 +81,7 @@ class TrainStep:
         self._skipped = SkippedSteps()
 
     def __call__(self, params: Any, state: Any, /, *args: Any, **keywords: Any) -> Any:
-        call, is_first = self._call(params, state, args, keywords), not self._is_reviewed
+        call, is_first = self.call_on(params, state, args, keywords), not self._is_reviewed
         donated, args, keywords = (call.params, call.state), tuple(call.args), dict(call.keywords)
         if is_first:
             refuse_deleted({"params": params, "state": state, "args": args})
@@ -101,23 +101,23 @@ class TrainStep:
         return results if call.params is params else (without_statics(results[0]), *results[1:])
 
     def trace(self, params: Any, state: Any, /, *args: Any, **keywords: Any) -> Any:
-        call = self._call(params, state, args, keywords)
+        call = self.call_on(params, state, args, keywords)
         return _trace(self._ready(call, with_flags=False), call)
 
     def lower(self, params: Any, state: Any, /, *args: Any, **keywords: Any) -> Any:
-        call = self._call(params, state, args, keywords)
+        call = self.call_on(params, state, args, keywords)
         return _trace(self._ready(call, with_flags=False), call).lower()
 
     def eval_shape(self, params: Any, state: Any, /, *args: Any, **keywords: Any) -> Any:
-        call = self._call(params, state, args, keywords)
+        call = self.call_on(params, state, args, keywords)
         return self._jitted(Measures(), call, False).eval_shape(call.params, state, *call.args, **call.keywords)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_jits")(Measures(), False, first_device(()), True), name)
 
     def described(self, params: Any, state: Any, /, *args: Any, **keywords: Any) -> tuple[Call, Plan | None, Any]:
-        """The call, its plan whether or not that fits, and its trace."""
-        call = self._call(params, state, args, keywords)
+        """Returns the call, its plan whether or not that fits, and the step's trace under that plan."""
+        call = self.call_on(params, state, args, keywords)
         traced = _trace(self._ready(call, must_fit=False), call)
         return call.routed(), self._plan(call), traced
 
@@ -130,14 +130,14 @@ class TrainStep:
 
     def least_bytes(self, params: Any, state: Any, /, *args: Any) -> float:
         """The peak that a refusal names. Any limit from there up is kept."""
-        return self._least_bytes(self._call(params, state, args, {}))
+        return self._least_bytes(self.call_on(params, state, args, {}))
 
     def _least_bytes(self, call: Call) -> float:
         refusing = TrainStep(dataclasses.replace(self.options, memory_limit=1))
         plan = refusing._plan(dataclasses.replace(call, options=refusing.options))
         return plan.peak_bytes if plan else math.inf
 
-    def _call(self, params: Any, state: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Call:
+    def call_on(self, params: Any, state: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Call:
         call = Call.of(self.options, params, state, args, keywords)
         return dataclasses.replace(call, device=first_device(jax.tree.leaves(call.params)))
 
@@ -258,7 +258,7 @@ def _refusal(call: Call, plan: Plan, closed: Any) -> str:
         _stored_sizes(call),
         "By our estimate, the largest temporaries are:",
         *(f"  {array}" for array in largest_arrays(closed, call)[:5]),
-        *(f"{leaf} {late[leaf]}" for leaf in list(late)[:1]),
+        *(f"{leaf} {explained(late[leaf], call.options)}" for leaf in list(late)[:1]),
         _remedies(call),
     ]
     return "\n".join(lines)

@@ -1,10 +1,13 @@
 """Estimates for a whole traced step, and the sizes of its arguments on one device."""
 
+import dataclasses
 import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
+from optaxext._plan.accelerators import has_bfloat16
 from optaxext._plan.prices import Prices, prices_of
 from optaxext._program.costs import Peak, estimate_peak
 from optaxext._program.graph import Graph, Value
@@ -26,7 +29,11 @@ def step_seconds(closed: Any, call: Call, temp_bytes: int, backward_passes: int 
 
 
 def prices_for(call: Call) -> Prices:
-    return prices_of(call.device, _are_weights_split(call))
+    prices = prices_of(call.device, _are_weights_split(call))
+    uses_bfloat16 = any(jax.typeof(leaf).dtype == jnp.bfloat16 for leaf in jax.tree.leaves(call.traced))
+    if uses_bfloat16 and not has_bfloat16(call.device):
+        return dataclasses.replace(prices, rates=prices.rates._replace(half_flops=prices.rates.single_flops))
+    return prices
 
 
 def gradient_exchange(call: Call) -> Work:

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import re
 import warnings
 
 import jax
@@ -96,7 +97,7 @@ def test_a_stack_steps_early_in_truth_or_late_with_a_reason(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
-def test_those_models_step_as_under_the_plain_step(name):
+def test_a_stack_read_in_any_of_these_ways_steps_as_under_the_plain_step(name):
     compare(MODELS[name][0], adafactor(), weights(stacked(4, 8)), batches(2))
 
 
@@ -193,3 +194,60 @@ def test_the_plain_step_of_a_tiled_loss_lists_no_array_that_never_exists():
     head, step = jnp.ones((16, 4096)), ox.train_step(ox.tile(loss, "256KiB"), SGD, in_backward=False)
     report = ox.describe_step(step, head, SGD.init(head), jnp.ones((512, 16)))
     assert report.largest[0].bytes <= report.temp_bytes < 512 * 4096 * 4
+
+
+def lora_loss(adapters, base, x):
+    def block(x, own):
+        down, up, kernel, scale = own
+        return jnp.tanh(x @ (kernel.astype(x.dtype) * scale) + x @ down @ up), None
+
+    return lax.scan(block, x, (adapters["down"], adapters["up"], base["kernel"], base["scale"]))[0].mean()
+
+
+def merged_loss(adapters, base, x):
+    kernels = base["kernel"].astype(x.dtype) * base["scale"][:, None] + adapters["down"] @ adapters["up"]
+    return lax.scan(lambda x, kernel: (jnp.tanh(x @ kernel), None), x, kernels)[0].mean()
+
+
+ADAPTERS = {"down": jnp.ones((3, 64, 2)), "up": jnp.ones((3, 2, 64))}
+ADAPTER_BYTES = 2 * 3 * 64 * 2 * 4
+
+
+@pytest.mark.parametrize("loss", [lora_loss, merged_loss])
+@pytest.mark.parametrize(("dtype", "bits"), [("float32", 32), ("int8", 8), ("int4", 4)])
+@pytest.mark.parametrize("rows", [3, 512])  # as many as there are layers, and more bytes than the base has
+def test_a_base_among_the_arguments_has_its_own_row(loss, dtype, bits, rows):
+    base, tx = {"kernel": jnp.ones((3, 64, 64), dtype), "scale": jnp.ones((3, 64))}, optax.sgd(0.1, momentum=0.9)
+    report = ox.describe_step(ox.train_step(loss, tx), ADAPTERS, tx.init(ADAPTERS), base, jnp.ones((rows, 64)))
+    assert report.frozen_bytes == 3 * 64 * 64 * bits // 8 + 3 * 64 * 4
+    assert list(report.rows.values())[:4] == [ADAPTER_BYTES, report.frozen_bytes, ADAPTER_BYTES, rows * 64 * 4]
+    assert 0 <= report.rows["Results and code"] < 256
+    *parts, peak = (int(size.replace(",", "")) for size in re.findall(r"([\d,]+) bytes", str(report)))
+    assert sum(parts) == peak == report.peak_bytes
+
+
+@pytest.mark.parametrize("place", ["params", "closure", "keyword"])
+def test_a_base_elsewhere_has_that_row_too(place):
+    base, x = {"kernel": jnp.ones((3, 64, 64)), "scale": jnp.ones((3, 64))}, jnp.ones((8, 64))
+    tx, params, keywords = SGD, ADAPTERS, {}
+    if place == "params":
+        tx, params = optax.partition({"a": SGD, "b": optax.set_to_zero()}, ("a", "b")), (ADAPTERS, base)
+        step = ox.train_step(lambda params, x: lora_loss(*params, x), tx)
+    else:
+        step = ox.train_step(lambda params, x, base=base: lora_loss(params, base, x), tx)
+        keywords = {"base": base} if place == "keyword" else {}
+    rows = ox.describe_step(step, params, tx.init(params), x, **keywords).rows
+    assert (rows["Parameters"], rows["Frozen weights"], rows["Batch"]) == (ADAPTER_BYTES, 4 * 3 * 65 * 64, x.nbytes)
+
+
+def test_a_model_that_is_all_trained_has_no_frozen_row():
+    assert "Frozen" not in str(report_of(remat_loss, SGD, stacked(2, 8)))
+
+
+@pytest.mark.parametrize("loss", [remat_loss, micro_batches])
+def test_a_limit_that_was_given_is_not_advised(loss):
+    tx = optax.chain(optax.clip_by_global_norm(1.0), SGD)
+    assert "memory_limit" in str(report_of(loss, tx, stacked(2, 8)))
+    limited = report_of(loss, tx, stacked(2, 8), memory_limit="1GiB")
+    assert limited.after_backward
+    assert "memory_limit" not in str(limited)
