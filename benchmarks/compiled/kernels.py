@@ -22,17 +22,15 @@ LEAVES = {
     "widest on a TPU": ((3, 4104, 65536), "float32"),
     "the same, bfloat16": ((4104, 65536), "bfloat16"),
 }
-_MARKS = {"tpu_custom_call": "TPU", "mosaic_gpu": "Mosaic GPU", "triton": "Triton"}
+_MARKS = {"tpu_custom_call": "TPU", "mosaic_gpu": "Mosaic GPU"}
 _LEAST_VMEM_MIB = 16
 
 
-def expected_kernel(chip: str, width: int, jax_version: tuple[int, ...]) -> str:
+def expected_kernel(chip: str, width: int) -> str:
     """As docs/devices.md has it."""
     if chip in TPUS:
         return "TPU"
-    if chip == "T4" or width > 16384:
-        return "XLA"
-    return "Mosaic GPU" if chip == "H100" else "Triton" if jax_version < (0, 11) else "XLA"
+    return "Mosaic GPU" if chip == "H100" and width <= 16384 else "XLA"
 
 
 def read_kernel(text: str) -> tuple[str, float | None]:
@@ -88,7 +86,7 @@ def main() -> int:
         for name, (shape, dtype) in LEAVES.items():
             kernel, vmem = read_kernel(_compile(device, shape, dtype))
             table[name][chip] = kernel if vmem is None else f"{kernel}, {vmem} MiB"
-            expected = expected_kernel(chip, shape[-1], jax.__version_info__)
+            expected = expected_kernel(chip, shape[-1])
             if kernel != expected or (vmem or 0) > _LEAST_VMEM_MIB:
                 misses.append(f"MISSED  {name} on {chip}: expected {expected}, got {table[name][chip]}")
     print(render(table), *misses, sep="\n")

@@ -70,7 +70,7 @@ def _refuse_float16_moments(state: Any) -> None:
         if any(jax.typeof(leaf).dtype == jnp.float16 for leaf in jax.tree.leaves(getattr(node, "nu", ()))):
             raise ValueError(
                 f"{type(node).__name__} keeps its second moments in float16, where they underflow and the updates "
-                'become infinite. Write tx = ox.clip_globally(tx, None), which keeps them in float32.'
+                "become infinite. Write tx = ox.clip_globally(tx, None), which keeps them in float32."
             )
 
 

@@ -115,8 +115,8 @@ class StepReport:
         if self.device_bytes is not None:
             verdict = "fits" if self.peak_bytes <= self.device_bytes else "does not fit"
             yield (
-                f"The step {verdict} the {size_text(self.device_bytes)} that JAX would have on this card. It takes 75% of "
-                "a card, unless XLA_CLIENT_MEM_FRACTION sets another share."
+                f"The step {verdict} the {size_text(self.device_bytes)} that JAX would have on this card. It takes "
+                "75% of a card, unless XLA_CLIENT_MEM_FRACTION sets another share."
             )
             if self.peak_bytes > self.device_bytes and self.limit_bytes is None:
                 yield 'Pass memory_limit="device" to train_step, for a plan that needs less.'

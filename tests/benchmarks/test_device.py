@@ -46,7 +46,6 @@ def test_a_quick_run_records_both_back_ends_and_says_that_it_is_no_timing(tmp_pa
     [
         ('custom_call_target="tpu_custom_call", {"used_scoped_memory_configs":[{"size":"9437184"}]}', ("TPU", 9.0)),
         ('custom_call_target="mosaic_gpu_v2"', ("Mosaic GPU", None)),
-        ('custom_call_target="__gpu$xla.gpu.triton"', ("Triton", None)),
         ('fusion(%a), kind=kCustom, backend_config={"kind":"__triton"}', ("XLA", None)),
     ],
 )

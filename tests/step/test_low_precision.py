@@ -91,13 +91,15 @@ def test_a_chain_rounds_only_once():
     "tx", [adafactor(), pytest.param(optax.chain(optax.sgd(1e-3), ox.stochastic_rounding(3)), marks=pytest.mark.slow)]
 )
 def test_what_rounds_by_itself_gives_the_plain_loops_bits(tx):
-    assert_equal(trained(tx), trained(tx, make_step=plain_step))
+    weights = trained(tx)
+    assert_equal(weights, trained(tx, make_step=plain_step))
+    assert (weights != 1).any()
 
 
 def test_second_moments_in_float16_are_refused_and_the_remedy_learns():
-    with pytest.raises(ValueError, match=r'float16.*ox.partition\({"default": ox.Group\(tx\)}\)'):
+    with pytest.raises(ValueError, match=r"float16.*ox.clip_globally\(tx, None\)"):
         trained(optax.adam(1e-4), jnp.float16)
-    w = trained(ox.partition({"default": ox.Group(optax.adam(1e-4))}), jnp.float16, loss=lambda w: 1e-4 * total(w))
+    w = trained(ox.clip_globally(optax.adam(1e-4), None), jnp.float16, loss=lambda w: 1e-4 * total(w))
     assert w.mean() == pytest.approx(0.99, abs=3e-4)
 
 
