@@ -160,6 +160,25 @@ def _dot(op: Op) -> Iterator[AxisMapping]:
         yield from (dict(enumerate(axes)) for axes in zip(*summed, strict=True))
 
 
+def _ragged_dot(op: Op) -> Iterator[AxisMapping]:
+    """Its operands are the rows, the matrices and the sizes of the groups of rows.
+
+    If the product sums over the rows, as a weight's gradient does, the result starts with an axis for the groups.
+    """
+    numbers, (rows, _, sizes) = op.params["ragged_dot_dimension_numbers"], op.inputs
+    (summed, batched), (ragged,) = numbers.dot_dimension_numbers, numbers.lhs_ragged_dimensions
+    if len(sizes.shape) > 1 or ragged in batched[0] or op.params["group_offset"] is not None:
+        return
+    kept = [{0: left, 1: right} for left, right in zip(*batched, strict=True)]
+    kept += [{0: axis} for axis in range(len(rows.shape)) if axis not in (*summed[0], *batched[0])]
+    gone = (*summed[1], *batched[1], *numbers.rhs_group_dimensions)
+    kept += [{1: axis} for axis in range(len(op.inputs[1].shape)) if axis not in gone]
+    for axis, mapping in enumerate(kept, 1 if ragged in summed[0] else 0):
+        yield mapping | {3: axis}
+    for left, right in zip(*summed, strict=True):
+        yield {0: left, 1: right}
+
+
 def _convolution(op: Op) -> Iterator[AxisMapping]:
     """Each of its specs starts with the batch axis (a kernel's output features) and the feature axis."""
     image, kernel, result = op.params["dimension_numbers"]
@@ -217,7 +236,19 @@ def _run_sum(op: Op, axes: AxisMapping, block: Block, arguments: Sequence[Any]) 
 
 
 def _run_product(op: Op, axes: AxisMapping, block: Block, arguments: Sequence[Any]) -> Sequence[Any]:
-    return op.run(arguments, **({} if 2 in axes else {"preferred_element_type": sum_dtype(op.outputs[0].aval.dtype)}))
+    if len(op.inputs) in axes:
+        return op.run(arguments)
+    return op.run(arguments, preferred_element_type=sum_dtype(op.outputs[0].aval.dtype))
+
+
+def _run_ragged_dot(op: Op, axes: AxisMapping, block: Block, arguments: Sequence[Any]) -> Sequence[Any]:
+    """In a block of the rows, each group has only those of its rows that lie in the block."""
+    (rows, matrices, sizes), (ragged,) = arguments, op.params["ragged_dot_dimension_numbers"].lhs_ragged_dimensions
+    if axes.get(0) == ragged:
+        positions = block.to_whole(jnp.arange(rows.shape[ragged], dtype=jnp.int32), op.inputs[0].shape[ragged])
+        ends = jnp.sum(positions[:, None] < jnp.cumsum(sizes, dtype=jnp.int32)[None], 0, dtype=sizes.dtype)
+        sizes = jnp.diff(ends, prepend=jnp.zeros_like(ends[:1]))
+    return _run_product(op, axes, block, [rows, matrices, sizes])
 
 
 def _run_constraint(op: Op, axes: AxisMapping, block: Block, arguments: Sequence[Any]) -> Sequence[Any]:
@@ -238,6 +269,7 @@ RULES: dict[str, AxisRule] = {
     **dict.fromkeys(
         ["reduce_window_max", "reduce_window_min", "reduce_window_sum", "select_and_scatter_add"], AxisRule(_window)
     ),
+    **dict.fromkeys(indexing_rules.SCATTERS, AxisRule(indexing_rules.scatter_mappings, indexing_rules.run_scatter)),
     DECIDED_BITS: AxisRule(_packing),
     **dict.fromkeys(CUDNN, AxisRule(_cudnn)),
     KERNEL: AxisRule(_kernel),
@@ -251,6 +283,7 @@ RULES: dict[str, AxisRule] = {
     "iota": AxisRule(_aligned, indexing_rules.run_iota),
     "optimization_barrier": AxisRule(_barrier),
     "pad": AxisRule(_pad),
+    "ragged_dot_general": AxisRule(_ragged_dot, _run_ragged_dot, _SUM),
     "random_bits": AxisRule(indexing_rules.random_mappings, indexing_rules.run_random),
     "reduce": AxisRule(_reduce),
     "reduce_and": AxisRule(_dropping("axes"), combine=Reduction(lax.reduce_and, lax.bitwise_and)),
@@ -261,7 +294,6 @@ RULES: dict[str, AxisRule] = {
     "reduce_sum": AxisRule(_dropping("axes"), _run_sum, _SUM),
     "reshape": AxisRule(_reshape, _resizing("new_sizes")),
     "rev": AxisRule(_along("dimensions")),
-    "scatter-add": AxisRule(indexing_rules.scatter_mappings, indexing_rules.run_scatter),
     "sharding_constraint": AxisRule(
         lambda op: _aligned(op) if hasattr(op.params["sharding"], "spec") else iter(()), _run_constraint
     ),

@@ -13,6 +13,8 @@ from optaxext._program.graph import Op
 
 AxisMapping = dict[int, int]
 
+SCATTERS = ("scatter", "scatter-add", "scatter-max", "scatter-min", "scatter-mul", "scatter-sub")
+
 _DROPPING = lax.GatherScatterMode.FILL_OR_DROP
 
 
@@ -23,13 +25,19 @@ def gather_mappings(op: Op) -> Iterator[AxisMapping]:
     looked_up = [axis for axis in range(len(op.outputs[0].shape)) if axis not in numbers.offset_dims]
     for axis, to in enumerate(looked_up):
         yield {1: axis, 2: to} | ({0: batches[axis]} if axis in batches else {})
-    gone = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
-    windows = [axis for axis in range(len(sizes)) if axis not in gone]
-    for axis, to in zip(windows, numbers.offset_dims, strict=True):
-        if sizes[axis] == table.shape[axis] and axis not in numbers.start_index_map:
+    for axis, to in gather_windows(op).items():
+        if sizes[axis] == table.shape[axis]:
             yield {0: axis, 2: to}
     if jnp.issubdtype(table.aval.dtype, jnp.floating):
-        yield from ({0: axis} for axis in numbers.start_index_map if sizes[axis] == 1)
+        yield from ({0: axis} for axis in numbers.start_index_map if sizes[axis] == 1 < table.shape[axis])
+
+
+def gather_windows(op: Op) -> AxisMapping:
+    """For each axis of the table that the result keeps, its axis in the result."""
+    numbers = op.params["dimension_numbers"]
+    gone = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
+    kept = [axis for axis in range(len(op.inputs[0].shape)) if axis not in gone]
+    return dict(zip(kept, numbers.offset_dims, strict=True))
 
 
 def run_gather(op: Op, axes: AxisMapping, block: Block, arguments: Sequence[Any]) -> Sequence[Any]:
@@ -42,7 +50,7 @@ def run_gather(op: Op, axes: AxisMapping, block: Block, arguments: Sequence[Any]
         return op.run(arguments)
     if 2 in axes:
         return op.run(arguments, slice_sizes=block.shape(sizes, axes[0]))
-    indices = _widened(indices)
+    indices = widened(indices)
     local = _localized(op, indices, indexed, sizes, axes[0], block)
     (found,) = op.run([table, local], mode=_DROPPING, fill_value=0, indices_are_sorted=False, unique_indices=False)
     if op.params["mode"] == _DROPPING:  # what lies outside the table is filled in once
@@ -60,22 +68,22 @@ def scatter_mappings(op: Op) -> Iterator[AxisMapping]:
     scattered = [axis for axis in range(len(updates.shape)) if axis not in numbers.update_window_dims]
     for axis, index_axis in zip(numbers.operand_batching_dims, numbers.scatter_indices_batching_dims, strict=True):
         yield {0: axis, 1: index_axis, 2: scattered[index_axis], 3: axis}
-    for axis, (source, size) in enumerate(_scatter_windows(op)):
-        if axis in numbers.scatter_dims_to_operand_dims:
-            yield from [{0: axis, 3: axis}] * (size == 1)
-        elif source is not None and size == table.shape[axis]:
+    for axis, (source, size) in enumerate(scatter_windows(op)):
+        if source is not None and size == table.shape[axis]:
             yield {0: axis, 2: source, 3: axis}
+        elif size == 1 and axis in numbers.scatter_dims_to_operand_dims:
+            yield {0: axis, 3: axis}
 
 
 def run_scatter(op: Op, axes: AxisMapping, block: Block, arguments: Sequence[Any]) -> Sequence[Any]:
     if 2 in axes:
         return op.run(arguments)
     (table, indices, updates), indexed = arguments, op.params["dimension_numbers"].scatter_dims_to_operand_dims
-    local = _localized(op, _widened(indices), indexed, [size for _, size in _scatter_windows(op)], axes[0], block)
+    local = _localized(op, widened(indices), indexed, [size for _, size in scatter_windows(op)], axes[0], block)
     return op.run([table, local, updates], mode=_DROPPING, indices_are_sorted=False, unique_indices=False)
 
 
-def _scatter_windows(op: Op) -> list[tuple[int | None, int]]:
+def scatter_windows(op: Op) -> list[tuple[int | None, int]]:
     """For each axis of the operand: the axis of the updates that spans it, and how many entries one update covers."""
     numbers, (table, _, updates) = op.params["dimension_numbers"], op.inputs
     gone = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
@@ -84,7 +92,7 @@ def _scatter_windows(op: Op) -> list[tuple[int | None, int]]:
     return [(source, 1 if source is None else updates.shape[source]) for source in spans]
 
 
-def _widened(indices: Any) -> Any:
+def widened(indices: Any) -> Any:
     """Gives indices a signed type that holds the table's size. One that is too large for it stays out of bounds."""
     dtype = jnp.dtype(jnp.int64 if indices.dtype.itemsize > 4 else jnp.int32)
     if jnp.iinfo(indices.dtype).max > jnp.iinfo(dtype).max:

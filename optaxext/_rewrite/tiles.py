@@ -19,6 +19,7 @@ from optaxext._rewrite.sealing import seal_decisions
 from optaxext._rewrite.tied_gradients import early_terms
 from optaxext._rewrite.tile_loops import TileError, warn_of_failure
 from optaxext._rewrite.tile_search import AFFORDABLE_SUM, loop_large_values
+from optaxext._rewrite.tile_shifts import remove_shifts
 from optaxext._rewrite.xla.transposes import fold_transposes
 
 UNTILED = "untiled"  # an op that failed to run by blocks
@@ -29,7 +30,7 @@ def inline_calls(graph: Graph, max_bytes: float = math.inf) -> Graph:
     """`graph` without calls. The inside of a `tile` is tiled now, unless tiles of `max_bytes` will be no larger."""
 
     def visit(op: Op) -> Graph | None:
-        inside = calls.inlined(op)
+        inside = calls.inlined(op) or _branch_outside_pallas(op)
         if inside and op.name == TILED_CALL and op.params["max_bytes"] < max_bytes:
             return tile_graph(Graph.around(inside.ops, inside.results), op.params["max_bytes"])
         return inside
@@ -37,10 +38,16 @@ def inline_calls(graph: Graph, max_bytes: float = math.inf) -> Graph:
     return graph.expanded(visit)
 
 
+def _branch_outside_pallas(op: Op) -> Graph | None:
+    """`jnp.diagonal` is a branch on the platform, whose first side is only for the inside of a Pallas kernel."""
+    if op.params.get("branches_platforms") != (("mosaic",), None):
+        return None
+    return calls.programs(op)[-1].applied(op.inputs[1:])
+
+
 def tile_graph(graph: Graph, max_bytes: float, defers_terms: bool = False) -> Graph:
     """With `defers_terms`, the large early terms of a tied weight's gradient get loops of their own."""
-    graph = inline_calls(graph, max_bytes)
-    graph = seal_decisions(graph, lambda value: device_bytes(value) > max_bytes)
+    graph = _without_shifts(_sealed(graph, max_bytes), max_bytes)
     graph = graph.rebuilt([new for op in graph.ops for new in _with_tiled_programs(graph, op, max_bytes)])
     if all(device_bytes(value) <= max_bytes for value in graph.producers):
         return graph
@@ -54,6 +61,19 @@ def tile_graph(graph: Graph, max_bytes: float, defers_terms: bool = False) -> Gr
         else:
             verify_decisions(tiled, graph)
             return tiled
+
+
+def _sealed(graph: Graph, max_bytes: float) -> Graph:
+    return seal_decisions(inline_calls(graph, max_bytes), lambda value: device_bytes(value) > max_bytes)
+
+
+def _without_shifts(graph: Graph, max_bytes: float) -> Graph:
+    try:
+        unshifted = remove_shifts(graph, max_bytes)
+    except Exception as error:  # JAX keeps adding types, and the other tiles do not depend on this pass
+        warn_of_failure(error)
+        return graph
+    return graph if unshifted is graph else _sealed(unshifted, max_bytes)
 
 
 def _with_op_left_whole(graph: Graph, failed: Op) -> Graph:

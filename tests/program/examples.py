@@ -118,9 +118,23 @@ def indexing(function):
     return example
 
 
-def added(place, options):
-    taken = place.get(**options)
-    return place.add(jnp.arange(taken.size, dtype=taken.dtype).reshape(taken.shape) / 64, **options)
+def scattered(method):
+    def function(place, options):
+        taken = place.get(**options)
+        return getattr(place, method)(jnp.arange(taken.size, dtype=taken.dtype).reshape(taken.shape) / 64, **options)
+
+    return indexing(function)
+
+
+def ragged_product(rng):
+    """One of the three products of a layer of experts. Some groups are empty, and some rows may be in none."""
+    sizes, part = rng.multinomial(SIDE, np.ones(SIDE + 1) / (SIDE + 1))[:SIDE].astype(np.int32), rng.integers(3)
+
+    def function(rows, matrices):
+        result, backward = jax.vjp(lambda *both: lax.ragged_dot(*both, sizes), rows, matrices)
+        return (result, *backward(rows))[part]
+
+    return function, floats(rng, CUBE[1:]), floats(rng)
 
 
 def window(function):
@@ -214,6 +228,7 @@ EXAMPLES = {
     "optimization_barrier": binary(lambda x, y: lax.optimization_barrier((x, y))),
     "pad": along(lambda x, axis: lax.pad(x, 0.5, [(1, -1, 0) if at == axis else (0, 0, 0) for at in range(3)])),
     "qr": matrices(jnp.linalg.qr),
+    "ragged_dot_general": ragged_product,
     "random_bits": random_bits,
     "reduce": along(lambda x, axes: lax.reduce(x, 0.0, lambda a, b: a + b + a * b, axes), axes=some_axes),
     "reduce_and": along(jnp.all, flags, some_axes),
@@ -225,7 +240,12 @@ EXAMPLES = {
     "reshape": reshape,
     "reshard": unary(lambda x: jax.sharding.reshard(x, NamedSharding(mesh(AxisType.Explicit), jax.P("data")))),
     "rev": along(lax.rev, axes=some_axes),
-    "scatter-add": indexing(added),
+    "scatter": scattered("set"),
+    "scatter-add": scattered("add"),
+    "scatter-max": scattered("max"),
+    "scatter-min": scattered("min"),
+    "scatter-mul": scattered("multiply"),
+    "scatter-sub": scattered("subtract"),
     "select_and_scatter_add": window(
         lambda x, own: jax.grad(lambda x: jnp.sum(pooled(-np.inf, lax.max)(x, own) ** 2))(x)
     ),

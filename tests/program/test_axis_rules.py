@@ -19,7 +19,7 @@ from tests.program.examples import COLLECTIVES, CUBE, EXAMPLES, NEWER, SIDE, flo
 
 pytestmark = pytest.mark.lenient
 
-VARIED = {"conv_general_dilated", "dot_general", "gather", "random_bits", "reshape", "scatter-add"}
+VARIED = {"conv_general_dilated", "dot_general", "gather", "random_bits", "reshape", "scatter", "scatter-add"}
 
 
 def uses_of(name, function, *arguments):
