@@ -45,7 +45,12 @@ def build(config: Mapping[str, Any], *, axes: AxesRules | None = None) -> optax.
     """
     if isinstance(config, str | os.PathLike):
         raise ValueError(f"build takes a config, got the path {config!r}. Call config.build(config.load(path)).")
-    root, budget = Node(plain_copy(config)), Budget()
+    return build_node(Node(plain_copy(config)), axes)
+
+
+def build_node(root: Node, axes: AxesRules | None = None) -> optax.GradientTransformationExtraArgs:
+    """Does the work of `build`, on a config that is already plain data."""
+    budget = Budget()
     settings = _hoist_partition(root.fields((*INHERITED, *PARTITION_KEYS, *wrapper_keys()), "a config"))
     if axes is not None:
         check_axes(axes)

@@ -6,6 +6,7 @@ A group makes its optimizer afresh for each rate, so reading a config and callin
 import collections.abc
 import dataclasses
 import inspect
+import re
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -14,6 +15,7 @@ import optax
 
 from optaxext._wrappers.partition.transformation import partition
 from optaxext.config import _values
+from optaxext.config._foreign_keys import NESTED_ARGUMENTS
 from optaxext.config._hints import hint_for_key, is_schedule_key
 from optaxext.config._muon import read_dimension_numbers
 from optaxext.config._nodes import Node, blaming, fold_key, show
@@ -233,12 +235,21 @@ def _split(node: Node, kinds: tuple[Kind, ...]) -> tuple[NamedFactory, Node]:
         return look_up(node, kinds), node.holding({})
     keys = node.entries("a name, or a mapping with a name and arguments")
     if (name := node.get("name")) is None:
-        for key, child in keys.items():
-            if hint_for_key(fold_key(key), ["name"]).startswith("Did you mean 'name'"):
-                raise child.error(f"Unknown key {show(key)}, and no name. Did you mean 'name'?")
+        _refuse_misspelled_name(keys)
         raise node.error(f"The key name is missing. {_advice_without_name(keys, kinds)}")
     node.holding(dict.fromkeys(keys)).fields(["name"], "", is_open=True)  # refuses "name" beside "Name"
     return look_up(name, kinds), node.without("name")
+
+
+def _refuse_misspelled_name(keys: dict[str, Node]) -> None:
+    """Raises if one of `keys` stands for `name`, as `type` does in DeepSpeed's {type: AdamW, params: {...}}."""
+    nesting = ""
+    for key in keys:
+        if re.fullmatch(NESTED_ARGUMENTS, fold_key(key)):
+            nesting = f" Move the arguments from {key} up, beside name, as in {{name: adamw, b2: 0.95}}."
+    for key, child in keys.items():
+        if hint_for_key(fold_key(key), ["name"]).startswith("Did you mean 'name'"):
+            raise child.error(f"Unknown key {show(key)}, and no name. Did you mean 'name'?{nesting}")
 
 
 def _advice_without_name(keys: Collection[str], kinds: tuple[Kind, ...]) -> str:

@@ -4,17 +4,18 @@ import os
 import pathlib
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 
 from optaxext._tree.checks import is_traced
-from optaxext.config._build import build
-from optaxext.config._data import MAX_BYTES, TOO_DEEP, PrefixedInteger, plain_copy
+from optaxext.config._build import build, build_node
+from optaxext.config._data import MAX_BYTES, TOO_DEEP, plain_copy
 from optaxext.config._formats import FORMATS, decode
-from optaxext.config._nodes import ConfigError, KeyPath, Lines, Parsed, show
+from optaxext.config._nodes import ConfigError, KeyPath, Lines, Node, Parsed, show
 from optaxext.config._overrides import Applied, Overrides, apply_overrides
+from optaxext.config._prefixed_integers import check_and_settle_integers
 
 _TOO_LARGE = f"The file is larger than {MAX_BYTES // 2**20} MiB, which is the limit for a config."
 
@@ -49,20 +50,11 @@ def load(path: str | os.PathLike[str], overrides: Overrides | None = ()) -> dict
         data, lines, blanks = _read(file)
         config = plain_copy(data)
         apply_overrides(config, overrides, applied)
-        _refuse_blanks(blanks, applied)
-        _check_reading_integers(config)
+        root = Node(config, blanks=frozenset(blanks) - {change.path for change in applied})
+        check_and_settle_integers(config, lambda: build_node(root.holding(plain_copy(config))))
     except ConfigError as error:
         raise ValueError(f"{os.fspath(path)}{_origin(error, lines, applied)}: {error}") from error.__cause__
     return config
-
-
-def _refuse_blanks(blanks: Iterable[KeyPath], applied: list[Applied]) -> None:
-    """YAML reads a forgotten value as null, which would turn something off without a word."""
-    for blank in blanks:
-        if not any(_overlap(blank, change.path) for change in applied):
-            raise ConfigError(
-                "Nothing follows the colon. Give a value, remove the key, or write null if you mean it.", blank
-            )
 
 
 def dump(config: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
@@ -129,55 +121,22 @@ def _read(file: pathlib.Path) -> Parsed:
     return parsed
 
 
-def _check_reading_integers(config: dict[str, Any]) -> None:
-    """Builds `config`. Each `PrefixedInteger` becomes a number if its key refuses text, and plain text otherwise."""
-    texts = dict(_prefixed_integers(config, ()))
-    for path, (holder, text) in texts.items():
-        holder[path[-1]] = str.__str__(text)
-    while True:
-        try:
-            build(config)
-            return
-        except ConfigError as error:
-            # Keys of one name go together, so that many groups do not mean as many builds.
-            refused = {_last_key(path) for path in texts if error.path in (path, _without_positions(path))}
-            if not refused:
-                raise
-        for path in [path for path in texts if _last_key(path) in refused]:
-            holder, text = texts.pop(path)
-            holder[path[-1]] = int(text, 0)
-
-
-def _prefixed_integers(holder: Any, path: KeyPath) -> Iterator[tuple[KeyPath, tuple[Any, str]]]:
-    for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
-        if isinstance(value, PrefixedInteger):
-            yield (*path, key), (holder, value)
-        elif isinstance(value, dict | list):
-            yield from _prefixed_integers(value, (*path, key))
-
-
-def _without_positions(path: KeyPath) -> KeyPath:
-    """The path of the key whose value, or list of values, holds this one."""
-    return _without_positions(path[:-1]) if isinstance(path[-1], int) else path
-
-
-def _last_key(path: KeyPath) -> str | int:
-    return _without_positions(path)[-1]
-
-
 def _origin(error: ConfigError, lines: Lines, applied: list[Applied]) -> str:
-    """The override or the line that an error comes from."""
+    """Names the override or the line that an error comes from, as a phrase to follow the file's name."""
     if applied and not applied[-1].path:
         return f", override {show(applied[-1].text)}"
     for text, path in reversed(applied):
         if error.path and _overlap(path, error.path):
             return f", override {show(text)}"
-    prefixes = (error.path[:length] for length in range(len(error.path), 0, -1))
-    line = error.line or next((lines[prefix] for prefix in prefixes if prefix in lines), None)
+    path = error.path
+    while path and path not in lines:  # an item of a list has the line of its key
+        path = path[:-1]
+    line = error.line or lines.get(path)
     return f", line {line}" if line else ""
 
 
 def _overlap(one: KeyPath, other: KeyPath) -> bool:
+    """Whether one path lies at or under the other."""
     return one[: len(other)] == other[: len(one)]
 
 

@@ -14,6 +14,8 @@ Lines = dict[KeyPath, int]
 
 
 class Parsed(NamedTuple):
+    """What a file holds, and the line of each key."""
+
     data: Any
     lines: Lines
     blanks: list[KeyPath]  # the keys with nothing after their colon
@@ -32,11 +34,20 @@ class ConfigError(ValueError):
 
 @dataclasses.dataclass(frozen=True)
 class Node:
-    """`level` is 0 at the top and one more inside each group: of two settings, the higher one is nearer."""
+    """A value of a config, with its place.
+
+    `level` is 0 at the top, and one more inside each group. Of two settings, the one with the higher level wins.
+    `blanks` are the paths in the whole file that have nothing after their colon. Their values are None.
+    """
 
     value: Any
     path: KeyPath = ()
     level: int = 0
+    blanks: frozenset[KeyPath] = frozenset()
+
+    @property
+    def is_blank(self) -> bool:
+        return self.value is None and self.path in self.blanks
 
     def error(self, problem: str) -> ConfigError:
         return ConfigError(problem, self.path)
@@ -45,28 +56,31 @@ class Node:
         return self.error(f"Expected {expected}, got {show(self.value)}. {remedy}".rstrip())
 
     def holding(self, value: Any) -> "Node":
-        return Node(value, self.path, self.level)
+        return dataclasses.replace(self, value=value)
+
+    def _child(self, key: str | int, deeper: int = 0) -> "Node":
+        return Node(self.value[key], (*self.path, key), self.level + deeper, self.blanks)
 
     def entries(self, expected: str = "a mapping of keys to values", deeper: int = 0) -> dict[str, "Node"]:
         if not isinstance(self.value, dict):
             raise self.mismatch(expected)
-        return {key: Node(value, (*self.path, key), self.level + deeper) for key, value in self.value.items()}
+        return {key: self._child(key, deeper) for key in self.value}
 
     def elements(self) -> list["Node"]:
         if not isinstance(self.value, list):
             raise self.mismatch("a list")
-        return [Node(value, (*self.path, index), self.level) for index, value in enumerate(self.value)]
+        return [self._child(index) for index in range(len(self.value))]
 
     def get(self, key: str) -> "Node | None":
-        """The child at `key`, in whatever case it is written."""
+        """Returns the child at `key`, in whatever case it is written."""
         found = find_key(key, self.value) if isinstance(self.value, dict) else None
-        return None if found is None else Node(self.value[found], (*self.path, found), self.level)
+        return None if found is None else self._child(found)
 
     def without(self, *keys: str) -> "Node":
         return self.holding({key: value for key, value in self.value.items() if fold_key(key) not in keys})
 
     def fields(self, known: Collection[str], owner: str, *, is_open: bool = False) -> dict[str, "Node"]:
-        """The children under the spellings in `known`. Any other key is an error, unless `is_open`."""
+        """Returns the children, each under its spelling in `known`. Any other key is an error, unless `is_open`."""
         fields: dict[str, Node] = {}
         for written, child in self.entries().items():
             key = find_key(written, known) or (written if is_open else None)
@@ -97,12 +111,14 @@ def fold_key(key: str) -> str:
 
 
 def find_key(written: str, keys: Collection[str]) -> str | None:
-    """The one of `keys` that `written` spells."""
-    return written if written in keys else next((key for key in keys if fold_key(key) == fold_key(written)), None)
+    """Finds the one of `keys` that `written` spells, whatever its case and hyphens."""
+    if written in keys:
+        return written
+    return next((key for key in keys if fold_key(key) == fold_key(written)), None)
 
 
 def show(value: Any) -> str:
-    """A value, cut to a length that suits a message."""
+    """Writes a value, cut to a length that suits a message."""
     shortener = reprlib.Repr()
     shortener.maxstring = shortener.maxother = 80
     shortener.maxlevel = 2
@@ -110,5 +126,10 @@ def show(value: Any) -> str:
 
 
 def show_path(path: KeyPath) -> str:
-    """A path as an override spells it."""
-    return ".".join(f'"{key}"' if re.search(r"[.=\s]|^$", key) else key for key in (str(key)[:80] for key in path))
+    """Writes a path as an override spells it."""
+    parts = []
+    for key in path:
+        text = str(key)[:80]
+        needs_quotes = re.search(r"[.=\s]|^$", text)
+        parts.append(f'"{text}"' if needs_quotes else text)
+    return ".".join(parts)

@@ -19,7 +19,7 @@ _ANY_RATE = 1e-3
 
 
 def rate_taker(optimizer: FactoryCall) -> FactoryCall | None:
-    """The one link that lacks a rate, or else the last that has one."""
+    """Finds the link that gets the group's rate: the one that lacks a rate, or else the last that has one."""
     links = [call for call in optimizer.walk() if call.rate_name is not None]
     lacking = [call for call in links if call.rate_name not in call.nodes]
     if len(lacking) > 1:
@@ -31,17 +31,23 @@ def rate_taker(optimizer: FactoryCall) -> FactoryCall | None:
 
 
 def group_rate(reader: CallReader, optimizer: FactoryCall, rate: Node | None, schedule: Node | None) -> Any:
-    """A number or a schedule; or None, which leaves the optimizer to its own default."""
+    """Reads a group's rate, which is a number or a schedule. None leaves the optimizer to its own default."""
     taker = rate_taker(optimizer)
-    schedule = schedule if schedule and schedule.value is not None else None
+    if schedule is not None and schedule.value is None:
+        schedule = None
     if taker is None:
         _refuse_unused(optimizer, [rate, schedule])
         return None
+    for link in optimizer.walk():
+        if link is not taker:
+            _refuse_blank(link.nodes.get(str(link.rate_name)))
     rate = _nearest(rate, taker.nodes.get(str(taker.rate_name)))
-    rate = rate if rate and rate.value is not None else None
     if schedule is not None:
         return _scheduled(reader, reader.schedule(schedule), rate, taker)
-    return _default_rate(taker) if rate is None else read_rate(reader, rate)
+    if rate is not None and rate.value is not None:
+        return read_rate(reader, rate)
+    _refuse_blank(rate)
+    return _default_rate(taker)
 
 
 def read_rate(reader: CallReader, node: Node) -> Any:
@@ -69,28 +75,36 @@ def try_out(call: FactoryCall) -> None:
 
 
 def _lacking(call: FactoryCall) -> list[FactoryCall]:
+    """Lists the calls inside `call` that take a rate and were given none."""
     return [each for each in call.walk() if each.rate_name is not None and each.rate_name not in each.nodes]
 
 
 def _nearest(key: Node | None, argument: Node | None) -> Node | None:
+    """Chooses between the key learning_rate and the optimizer's own argument for the rate."""
     if key is None or argument is None:
         return key or argument
     if key.level != argument.level:
         return max(key, argument, key=lambda node: node.level)
     if key.value is not None and argument.value is not None and _differ(key, argument):
         raise _given_twice(key, argument)
-    return key if argument.value is None else argument
+    if argument.value is not None or (argument.is_blank and key.value is None):
+        return argument
+    return key
 
 
 def _scheduled(reader: CallReader, schedule: FactoryCall, rate: Node | None, optimizer: FactoryCall) -> optax.Schedule:
+    """Makes the schedule, with `rate` as its peak unless it has its own."""
     takers = _lacking(schedule)
     if not takers:
         peaks = [call.nodes[call.rate_name] for call in schedule.walk() if call.rate_name is not None]
-        if rate and rate.level >= schedule.node.level and all(_differ(peak, rate) for peak in peaks):
+        if rate is None or rate.value is None or rate.level < schedule.node.level:
+            return schedule.make()
+        if all(_differ(peak, rate) for peak in peaks):
             raise _given_twice(rate, peaks[0] if peaks else schedule.node)
         return schedule.make()
     takes_any = all(map(takes_schedule, takers))
-    if rate is None:
+    if rate is None or rate.value is None:
+        _refuse_blank(rate)
         is_relative = takes_any and optimizer.entry.factory is adafactor
         return schedule.make(schedules.relative_step() if is_relative else None, takers)
     peak = read_rate(reader, rate)
@@ -102,8 +116,14 @@ def _scheduled(reader: CallReader, schedule: FactoryCall, rate: Node | None, opt
     return schedule.make(peak, takers)
 
 
+def _refuse_blank(rate: Node | None) -> None:
+    """Raises for a rate that was left blank. It is called where a default rate would take its place."""
+    if rate is not None and rate.is_blank:
+        raise rate.error("Nothing follows the colon. Give a rate, or write null for the optimizer's default rate.")
+
+
 def _default_rate(taker: FactoryCall) -> Any:
-    """The optimizer's own default, spelled out where it can be, so that the group reports and scales it."""
+    """Spells out the optimizer's own default rate where possible, so that the group can report and scale it."""
     if taker.entry.factory is adafactor:
         return schedules.relative_step()
     if taker.entry.factory is optax.scale_by_learning_rate or taker.rate_name in taker.entry.required:

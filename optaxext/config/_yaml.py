@@ -16,7 +16,13 @@ _TAGS = ("str", "int", "float", "bool", "null", "map", "seq", "merge", "timestam
 # YAML 1.2 dropped most of these, but people still write them.
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 # A bare `skip_spikes:` looks like "on" and a bare `optimizer:` like "inherit", but null means the opposite.
-_NEVER_BLANK = ("optimizer", "fuse", "skip_spikes", "plateau", "kahan_summation", "stochastic_rounding")
+_SWITCHES = ("fuse", "skip_spikes", "plateau", "kahan_summation", "stochastic_rounding", "dynamic_loss_scale")
+_NEVER_BLANK = {
+    "optimizer": "a name or frozen",
+    "rounding": "stochastic or null",
+    "clip_globally": "the largest norm",
+    **dict.fromkeys(_SWITCHES, "true or false"),
+}
 # YAML allows a tab wherever it does not indent, but ruamel.yaml does not.
 _QUOTED_OR_TABS = re.compile(r"""(?m)("[^"\n]*+"|'[^'\n]*+')|(?:(?<=\S)|^(?=[ \t]*+(?:#|$))) *+\t[ \t]*+""")
 _REMEDIES = {
@@ -27,6 +33,7 @@ _REMEDIES = {
 
 
 def parse_yaml(text: str) -> Parsed:
+    """Reads one YAML document. Its data is None if it has no content."""
     reader: Any = yaml.YAML(typ="safe", pure=True)
     reader.Composer, reader.max_depth = _CountingComposer, MAX_DEPTH + 1
     text = _QUOTED_OR_TABS.sub(lambda match: match[1] or " ", text)
@@ -58,7 +65,7 @@ def write_yaml(config: dict[str, Any]) -> str:
 
 
 class _CountingComposer(Composer):
-    """Stops at the limit, before it reads any further."""
+    """Counts values as it parses, so that a file past the limit is refused before the rest is read."""
 
     def __init__(self, loader: Any) -> None:
         super().__init__(loader)
@@ -89,33 +96,51 @@ def _value(node: Any, path: KeyPath, found: Parsed, budget: Budget) -> Any:
         return _scalar(node)
     if isinstance(node, yaml.SequenceNode):
         return [_value(item, (*path, index), found, budget) for index, item in enumerate(node.value)]
+    return _mapping(node, path, found, budget)
+
+
+def _mapping(node: Any, path: KeyPath, found: Parsed, budget: Budget) -> dict[str, Any]:
+    """Reads a mapping, and adds the lines of its keys and its blank values to `found`."""
     mapping: dict[str, Any] = {}
-    _, lines, blanks = found
     for key, child in node.value:
         if not isinstance(key, yaml.ScalarNode):
             raise ConfigError(f"A key must be plain text. {_REMEDIES['alias']}", path, _line(key))
-        # In {a:}, ruamel.yaml leaves the colon on the key.
-        name = key.value.removesuffix(":") if node.flow_style and _is_blank(child) and not key.style else key.value
-        if (inner := (*path, name)) in lines:
-            raise ConfigError(f"Duplicate key, first given on line {lines[inner]}. Remove one.", inner, _line(key))
-        lines[inner] = _line(key)
+        name = key.value
+        if node.flow_style and _is_blank(child) and not key.style:
+            name = name.removesuffix(":")  # in {a:}, ruamel.yaml leaves the colon on the key
+        inner = (*path, name)
+        if inner in found.lines:
+            raise ConfigError(
+                f"Duplicate key, first given on line {found.lines[inner]}. Remove one.", inner, _line(key)
+            )
+        found.lines[inner] = _line(key)
         if _is_blank(child) and not is_groups(path):
-            if fold_key(name) in _NEVER_BLANK:
-                wanted = "a name or frozen" if fold_key(name) == "optimizer" else "true or false"
+            if wanted := _NEVER_BLANK.get(fold_key(name)):
                 raise ConfigError(f"The value is missing. Write {wanted}, or remove the key.", inner, _line(key))
-            blanks.append(inner)
-        value = _value(child, inner, found, budget)
-        if key.tag != _STANDARD + "merge":
-            mapping[name] = value
-            continue
-        for source in value if isinstance(value, list) else [value]:
-            if not isinstance(source, dict):
-                raise ConfigError(f"Only mappings can be merged, got {show(source)}.", inner, _line(key))
-            mapping |= {other: item for other, item in source.items() if other not in mapping}
+            found.blanks.append(inner)
+        if key.tag == _STANDARD + "merge":
+            _merge(mapping, child, inner, found, budget)
+        else:
+            mapping[name] = _value(child, inner, found, budget)
     return mapping
 
 
+def _merge(mapping: dict[str, Any], node: Any, path: KeyPath, found: Parsed, budget: Budget) -> None:
+    """Adds the entries of `<<: *anchor`, or of a list of anchors, that `mapping` does not have yet."""
+    budget.spend(path=path)
+    for source in node.value if isinstance(node, yaml.SequenceNode) else [node]:
+        merged = Parsed(None, {}, [])
+        entries = _value(source, path, merged, budget)
+        if not isinstance(entries, dict):
+            raise ConfigError(f"Only mappings can be merged, got {show(entries)}.", path, found.lines[path])
+        for blank in merged.blanks:
+            found.blanks.append(path[:-1] + blank[len(path) :])
+        for key, value in entries.items():
+            mapping.setdefault(key, value)
+
+
 def _scalar(node: Any) -> Any:
+    """Reads a number as Python does, so that 010 is ten. A date stays text."""
     kind, text = node.tag.removeprefix(_STANDARD), node.value
     if kind == "str" and (node.style or node.ctag.handle):
         return text
@@ -124,7 +149,7 @@ def _scalar(node: Any) -> Any:
     if kind in ("int", "float") or re.match(r"[-+]?\.[0-9]", text):  # ruamel.yaml takes .5e3 for text
         for number in (int, float):
             with contextlib.suppress(ValueError):
-                return number(re.sub(r"\.(?=[iInN])", "", text))
+                return number(re.sub(r"\.(?=[iInN])", "", text))  # .inf and .nan
     return None if kind == "null" else _FLAGS.get(text.lower(), text)
 
 

@@ -30,15 +30,40 @@ def first_update(tx, params):
 @pytest.mark.parametrize(
     ("text", "place"),
     [
-        *((f"{key}:@", f"line 2: {key}") for key in ("accumulate", "clip_norm", "schedule", "learning_rate", "groups")),
-        ("groups:\n  a:\n    select:@\n\n    optimizer: frozen", "line 4: groups.a.select"),
-        ("optimizer: {name: adafactor, clipping_threshold:@}", "line 2: optimizer.clipping_threshold"),
+        ("learning_rate:@", "line 2: learning_rate"),
+        ("learning_rate:@\nschedule: {name: warmup, steps: 9}", "line 2: learning_rate"),
+        ("learning_rate:@\ngroups: {a: {select: x, learning_rate: 1}, rest: {}}", "line 2: learning_rate"),
+        ("learning_rate: 1\ngroups:\n  a:\n    Learning-Rate:@\n", "line 5: groups.a.Learning-Rate"),
+        ("optimizer:\n  name: transformers\n  lr:@", "line 4: optimizer.lr"),
+        ("learning_rate: null\noptimizer: {name: optax.adafactor, learning_rate:@}", "line 3: optimizer.learning_rate"),
+        ("groups:\n  a:\n    <<: [{clock: step}, {learning_rate:@}]", "line 3: groups.a.learning_rate"),
+        (
+            "optimizer: [{name: adafactor, learning_rate:@}, {name: scale_by_learning_rate, learning_rate: 1.0}]",
+            "line 2: optimizer.0.learning_rate",
+        ),
     ],
 )
-def test_a_blank_value_is_refused_with_its_line_and_a_written_null_is_not(load, text, place):
+def test_a_blank_rate_is_refused_where_a_default_would_replace_it_and_a_written_null_is_not(load, text, place):
     with pytest.raises(ValueError, match=rf"run\.yaml, {place}: Nothing follows the colon"):
         load(text.replace("@", ""))
     assert "None" in repr(load(text.replace("@", " null")))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *(f"{key}:@" for key in ("accumulate", "clip_norm", "schedule", "groups", "labels", "monitor")),
+        "groups:\n  a:\n    select:@\n\n    optimizer: torch",
+        "optimizer: {name: adafactor, clipping_threshold:@, momentum:@, weight_decay_mask:@}",
+        # In these, another key gives every group its rate.
+        "learning_rate:@\nschedule: {name: inverse_sqrt, peak: 0.1, warmup_steps: 4}",
+        "learning_rate:@\noptimizer: {name: adam, learning_rate: 0.1}",
+        "learning_rate: 0.1\noptimizer: {name: adam, learning_rate:@}",
+        "learning_rate:@\ngroups: {a: {select: x, optimizer: frozen}, rest: {learning_rate: 0.1}}",
+    ],
+)
+def test_any_other_blank_reads_as_null(load, text):
+    assert load(text.replace("@", "")) == load(text.replace("@", " null"))
 
 
 def test_a_blank_that_an_override_fills_is_no_mistake(load):
@@ -123,6 +148,31 @@ def test_a_traced_rate_is_neither_given_twice_nor_dumped(tmp_path):
             "{name: ..., ...}, with the arguments beside it. Move warmup to",
         ),
         ("optimizer: {name: adamw, warmup: 100}", "schedule.warmup_steps"),
+        ("optimizer_in_bwd: true", "ox.train_step steps each layer inside the backward pass"),
+        ("enable_activation_checkpointing: true", "Give ox.train_step a memory_limit"),
+        ("enable_activation_offloading: true", "Give ox.train_step a memory_limit"),
+        ("groups: {a: {gradient_checkpointing: true}}", "Give ox.train_step a memory_limit"),
+        ("optimizer: {name: adamw, remat_policy: full}", "Give ox.train_step a memory_limit"),
+        ("memory_limit: 24GiB", "Give ox.train_step a memory_limit"),
+        ("save_steps: 100", "Checkpointer"),
+        ("per_device_train_batch_size: 8", "your training loop"),
+        ("optimizer: {type: AdamW, params: {lr: 1e-3}}", "'name'? Move the arguments from params up, beside name"),
+        ("schedule: {class_name: CosineDecay, config: {}}", "'name'? Move the arguments from config up"),
+        ("optimizer: {name: adamw, params: {lr: 1e-3}}", "Move what it holds up, beside name"),
+        ("groups: {a: {params: [x]}}", "Did you mean 'select'?"),
+        ("opt_type: adamw", "Did you mean 'optimizer'?"),
+        ("peak_value: 1e-3", "Did you mean 'learning_rate'?"),
+        ("decay_steps: 1000", "schedule.total_steps (or schedule.decay_steps"),
+        ("schedule: {name: warmup_polynomial, decay_steps: 1000}", "Did you mean 'total_steps'?"),
+        ("b2: 0.95", "optimizer.b2"),
+        ("adam_b2: 0.95", "optimizer.b2"),
+        ("nesterov: true", "It goes under optimizer"),
+        ("groups: {a: {decay_rate: 0.8}}", "optimizer: {name: adafactor, decay_rate: ...}"),
+        ("end_value: 0", "schedule: {name: warmup_cosine_decay_schedule, end_value: ...}"),
+        ("min_ratio: 0.1", "It goes under schedule"),
+        ("select: x", "groups.NAME.select"),
+        ("groups: {a: {clip_norm: 1}}", "It goes at the top"),
+        ("optimizer: {name: adamw, accumulate: 4}", "It goes at the top"),
         ("update_freq: [4]", "Did you mean 'accumulate'?"),
         ("learning_rate: [3e-4]", "Write 0.0003, without the brackets"),
     ],
