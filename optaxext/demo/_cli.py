@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import optaxext as ox
-from optaxext.demo._resume import as_recorded, recorded
+from optaxext.demo._resume import recorded_config
 from optaxext.demo._terminal import complain
 from optaxext.demo.data import load_corpus
 
@@ -29,10 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parse(argv)
     try:
         corpus = load_corpus(args.data)
-        path = _find_config(args.config or _default_for(args.checkpoint, args.overrides))
-        config = ox.config.load(path, args.overrides)
-        fit = path == _DEFAULT_CONFIG and not any("total_steps" in override for override in args.overrides)
-        ox.config.build(config)
+        config, fit = _choose_config(args)
         _require_nnx()
 
         from optaxext.demo._run import run
@@ -107,16 +104,22 @@ def _starters() -> dict[str, Path]:
     return {path.stem: path for path in [_DEFAULT_CONFIG, *files]}
 
 
-def _default_for(folder: str | None, overrides: list[str]) -> str | None:
-    """The first release's default is `by_steps`, and the same command must still resume a run of it."""
-    earlier, config = _STARTERS / "by_steps.yaml", folder and recorded(folder, "config")
-    return str(earlier) if config and config == as_recorded(ox.config.load(earlier, overrides)) else None
+def _choose_config(args: argparse.Namespace) -> tuple[dict[str, Any], bool]:
+    """Loads the config, and says whether its schedule should be made as long as the run.
+
+    Without --config, a run that is resumed keeps the config that it began with, even if the default has changed.
+    """
+    path = _DEFAULT_CONFIG if args.config is None else _find_config(args.config)
+    fit = path == _DEFAULT_CONFIG and not any("total_steps" in override for override in args.overrides)
+    if args.config is None and args.checkpoint is not None:
+        recorded = recorded_config(args.checkpoint, args.overrides)
+        if recorded is not None:
+            return recorded, fit
+    return ox.config.load(path, args.overrides), fit
 
 
-def _find_config(name: str | None) -> Path:
-    """A file of the user's comes before a starter config of the same name."""
-    if name is None:
-        return _DEFAULT_CONFIG
+def _find_config(name: str) -> Path:
+    """Finds a file of the user's, or else the starter config of that name."""
     if os.path.isfile(name):
         return Path(name)
     for stem, path in _starters().items():

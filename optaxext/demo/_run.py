@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 import optaxext as ox
 from optaxext.demo import training
-from optaxext.demo._resume import as_recorded, claim_folder, deferred_signals, recorded
+from optaxext.demo._resume import claim_folder, deferred_signals
 from optaxext.demo._terminal import complain, printable, say
 from optaxext.demo.data import BATCH_SIZE, CONTEXT, Corpus
 from optaxext.demo.model import Size, init_model
@@ -40,7 +40,7 @@ class Trainer:
     step: int = 0
 
     def peak_bytes(self) -> int:
-        """Compiles a step, which the first real one reuses. A config's optimizer may need more arguments."""
+        """Compiles the step, which the first real one reuses, and returns its peak. Refuses an optimizer that fails."""
         try:
             arguments = self.params, self.state, self.batch_at(0)
             return ox.describe_step(self.train_step, *arguments, **self._whole_batch).peak_bytes
@@ -86,24 +86,19 @@ def run(
 ) -> int:
     """Trains and reports, and returns the exit status. With `fit`, the schedule is made as long as the run."""
     with contextlib.ExitStack() as stack:
-        saver, infers = None, True
+        saver = None
         if folder is not None:
             saver = stack.enter_context(ox.checkpoint.Checkpointer(folder, save_interval=_SAVE_INTERVAL))
-            # A run goes on with the axes that it began with, and earlier releases inferred none.
-            infers = not saver.steps() or recorded(folder, "axes") is not None
-            settings = _settings(corpus, config, seed) | ({"axes": "inferred"} if infers else {})
-            _check_folder(folder, saver.steps(), settings, steps)
+            _check_folder(folder, saver.steps(), _settings(corpus, config, seed, fit), steps)
 
         graph, params = init_model(seed=seed)
         batch_at = functools.partial(corpus.batch, seed=seed)
         axes = ox.infer_axes(functools.partial(training.loss, graph), params, batch_at(0))
-        if not infers:
-            for path in axes:
-                axes[path] = ox.Axes()  # which keeps the leaf's role
         tx = ox.config.build(_fitted(config, steps) if fit else config, axes=axes)
         trainer = Trainer(training.make_train_step(graph, tx), batch_at, params, tx.init(params))
         peaks = {"step_bytes": trainer.peak_bytes(), "adamw_step_bytes": _adamw_peak_bytes(graph, params, batch_at(0))}
-        sizes, held_out = _sizes(config, axes, params) | peaks, corpus.held_out_batch()
+        sizes = _sizes(config, axes, params) | peaks
+        held_out = corpus.held_out_batch()
         initial_loss = float(training.loss(graph, params, held_out))
         say(f"Training {sizes['parameters']:,} parameters on {len(corpus.train):,} bytes of text.")
 
@@ -127,9 +122,10 @@ def run(
 
 
 def _sizes(config: dict[str, Any], axes: Any, params: Any) -> dict[str, int]:
-    """The accumulator's bytes are told apart, since AdamW would need them too."""
+    """Counts the parameters and the state's bytes. The accumulator's are apart, since AdamW would need them too."""
     inner = {key: config[key] for key in config if key.lower() != "accumulate"}
-    whole, alone = (ox.describe(ox.config.build(own, axes=axes), params) for own in (config, inner))
+    whole = ox.describe(ox.config.build(config, axes=axes), params)
+    alone = ox.describe(ox.config.build(inner, axes=axes), params)
     return {
         "parameters": sum(leaf.size for leaf in jax.tree.leaves(params)),
         "state_bytes": alone.state_bytes,
@@ -144,17 +140,24 @@ def _adamw_peak_bytes(graph: Any, params: Any, batch: np.ndarray) -> int:
 
 
 def _fitted(config: dict[str, Any], steps: int) -> dict[str, Any]:
+    """Makes a schedule that counts micro-batches end at `steps`, or just after its warmup in a shorter run."""
     schedule = config.get("schedule")
     if config.get("clock") != "batch" or not isinstance(schedule, dict) or "total_steps" not in schedule:
         return config
     return config | {"schedule": schedule | {"total_steps": max(steps, (schedule.get("warmup_steps") or 0) + 1)}}
 
 
-def _settings(corpus: Corpus, config: dict[str, Any], seed: int) -> dict[str, Any]:
-    """All that decides the result at a given step."""
+def _settings(corpus: Corpus, config: dict[str, Any], seed: int, fit: bool) -> dict[str, Any]:
+    """Lists all that decides the result at a given step."""
     model = dataclasses.asdict(Size()) | {"batch_size": BATCH_SIZE}
     digest = hashlib.sha256(corpus.train.tobytes() + corpus.held_out.tobytes()).hexdigest()
-    return {"data": digest, "seed": seed, "config": as_recorded(config), "model": model}
+    return {
+        "data": digest,
+        "seed": seed,
+        "config": config,
+        "schedule length": "--steps" if fit else "config",
+        "model": model,
+    }
 
 
 def _check_folder(folder: str, saved: Sequence[int], settings: dict[str, Any], steps: int) -> None:
@@ -205,8 +208,8 @@ def _show(results: dict[str, Any], as_json: bool) -> None:
     say(f"Optimizer state: {results['state_bytes']:,} bytes, against AdamW's {results['adamw_state_bytes']:,}.")
     if results["accumulator_bytes"]:
         say(f"Accumulating takes {results['accumulator_bytes']:,} bytes more, around either.")
-    ours, adamw = results["step_bytes"], results["adamw_step_bytes"]
-    say(f"A step's memory: {ours:,} bytes, against {adamw:,} for a plain AdamW step.")
+    peak, adamw = results["step_bytes"], results["adamw_step_bytes"]
+    say(f"A step's memory: {peak:,} bytes, against {adamw:,} for a plain AdamW step.")
     say(f"\nSample:\n{results['sample']}\n")
     if as_json:
         say(json.dumps(results))

@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -16,6 +17,7 @@ from hypothesis import strategies as st
 
 import optaxext as ox
 from optaxext.demo import _cli, _run, _terminal, data, model, training
+from tests.demo import record_run
 
 pytestmark = [pytest.mark.slow, pytest.mark.lenient]  # for optax.adam
 
@@ -72,7 +74,7 @@ def narrow_model_compiled_once():
         return built[key]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_run, "init_model", functools.partial(model.init_model, model.Size(width=16, layers=1)))
+        patch.setattr(_run, "init_model", functools.partial(model.init_model, record_run.SIZE))
         patch.setattr(ox.config, "build", build_once)
         patch.setattr(training, "make_train_step", functools.cache(training.make_train_step))
         yield
@@ -114,23 +116,20 @@ def test_the_default_schedule_ends_with_the_run(straight):
     assert metrics["learning_rate/default"] == pytest.approx(0.1 * 2e-2 * metrics["accumulate/window"] ** 0.5)
 
 
-def test_a_folder_of_the_first_release_keeps_its_config(tmp_path):
-    config = ox.config.load(_cli._find_config("by_steps"))
-    config["accumulate"] = {"name": "gradient_direction", "max_batches": 10}
-    (tmp_path / "demo-run.json").write_text(json.dumps({"config": config}))
-    assert _cli._default_for(str(tmp_path), []).endswith("by_steps.yaml")
-    assert _cli._default_for(str(tmp_path), ["clip_norm=2"]) is None
+# The held-out loss that each release reported for the run that it stored.
+@pytest.mark.parametrize(("release", "loss"), [("2a3bd98", 5.573591), ("d8cdbe4", 3.561579), ("321ffe8", 3.379183)])
+def test_a_run_that_a_release_stored_opens_with_its_loss_and_trains_on(tmp_path, release, loss):
+    folder = shutil.copytree(Path(__file__).with_name("released") / release, tmp_path / "run")
+    (tmp_path / "book.txt").write_text(record_run.TEXT, encoding="utf-8")
+    command = ["--data", tmp_path / "book.txt", "--checkpoint", folder, "--json", "--steps"]
+    opened = demo(*command, record_run.STEPS).results
+    assert (opened["resumed_from"], opened["final_loss"]) == (record_run.STEPS, pytest.approx(loss, abs=0.01))
+    assert demo(*command, 120).results["final_loss"] < loss - 0.5
 
 
-def test_a_folder_from_before_inferred_axes_resumes_without_them(straight, tmp_path, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(ox, "infer_axes", lambda *args: None)
-        demo("--steps", 13, "--checkpoint", tmp_path)
-        expected = demo(*STEPS).results
-    record = json.loads((tmp_path / "demo-run.json").read_text())
-    (tmp_path / "demo-run.json").write_text(json.dumps({name: record[name] for name in record if name != "axes"}))
-    assert demo(*STEPS, "--checkpoint", tmp_path).results == expected | {"resumed_from": 13}
-    assert expected["state_bytes"] > straight.results["state_bytes"]  # by their sizes, narrow matrices are not factored
+def test_a_resumed_run_keeps_its_config_when_the_default_has_changed(straight, stopped_at_13, monkeypatch):
+    monkeypatch.setattr(_cli, "_DEFAULT_CONFIG", _cli._find_config("t5"))
+    assert demo(*STEPS, "--checkpoint", stopped_at_13).results == straight.results | {"resumed_from": 13}
 
 
 def test_a_run_too_short_to_close_a_window_still_takes_a_step():
@@ -148,7 +147,7 @@ def test_a_config_file_and_overrides_make_the_optimizer_and_the_last_override_wi
     assert results["final_loss"] < results["initial_loss"]
 
 
-@pytest.mark.parametrize("name", ["default", "pretrain", "finetune.toml", "T5"])
+@pytest.mark.parametrize("name", ["default", "by_steps", "pretrain", "finetune.toml", "T5"])
 def test_a_starter_config_is_found_by_name_and_fits_the_model(name):
     tx = ox.config.build(ox.config.load(_cli._find_config(name)))
     assert ox.describe(tx, _run.init_model()[1]).state_bytes > 0
@@ -181,6 +180,8 @@ def test_a_finished_run_goes_on_to_more_steps_as_if_it_had_never_stopped(straigh
         (["--seed", 1], "different seed"),
         (["--data", __file__], "different data"),
         (["learning_rate=1e-3"], "different config"),
+        (["--config", "t5"], "different config"),
+        (["schedule.total_steps=2000"], "different schedule length"),
         (["--steps", 12], "past --steps 12"),
     ],
 )
