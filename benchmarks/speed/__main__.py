@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import optax
+import tabulate
 
 from benchmarks.speed.races import RACES, Figures
 from benchmarks.speed.targets import verdicts
@@ -55,19 +56,24 @@ def main() -> int:
 
 
 def table(figures: Figures) -> str:
+    """Lays out one row for each contender. Its speed is relative to that of the first."""
     baseline = next(iter(figures.values())).get("step_ms")
-    rows = {name: own | ({"speed": baseline / own["step_ms"]} if baseline else {}) for name, own in figures.items()}
-    keys = [key for key in _COLUMNS if any(key in own for own in rows.values())]
-    lines = [["", *(_COLUMNS[key] for key in keys)]]
-    lines += [[name, *(_number(own[key]) for key in keys)] for name, own in rows.items()]
-    first, *rest = (max(map(len, column)) for column in zip(*lines, strict=True))
-    return "\n".join("  ".join([line[0].ljust(first), *map(str.rjust, line[1:], rest)]) for line in lines)
+    rows = {name: dict(own) for name, own in figures.items()}
+    if baseline:
+        for row in rows.values():
+            row["speed"] = baseline / row["step_ms"]
+    keys = [key for key in _COLUMNS if any(key in row for row in rows.values())]
+    lines = [[name, *(_number(row[key]) for key in keys)] for name, row in rows.items()]
+    headings, sides = ["", *(_COLUMNS[key] for key in keys)], ["left"] + ["right"] * len(keys)
+    return tabulate.tabulate(lines, headings, "plain", colalign=sides, disable_numparse=True)
 
 
 def _number(value: float | None) -> str:
-    return (
-        "" if value is None else f"{value:.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
-    )
+    if value is None:
+        return ""
+    if value >= 100:
+        return f"{value:.0f}"
+    return f"{value:.1f}" if value >= 10 else f"{value:.2f}"
 
 
 def _verdict_line(target: Mapping[str, Any]) -> str:

@@ -49,19 +49,22 @@ def _optax() -> dict[str, Any]:
     return {"optax.adamw": optax.adamw(RATE), "optax.adafactor": optax.adafactor(RATE)}
 
 
-def _ours(name: str = "ox.adafactor", **options: Any) -> dict[str, Any]:
+def _adafactors(name: str = "ox.adafactor", **options: Any) -> dict[str, Any]:
     return {name: ox.adafactor(RATE, **options), f"{name}, pallas": ox.adafactor(RATE, backend="pallas", **options)}
 
 
 def _optimizer_steps(rounds: int, shapes: workloads.Shapes) -> Figures:
-    return race(optimizers(_optax() | _ours(), shapes) | torch_peers(shapes, RATE, fused=True), rounds)
+    return race(optimizers(_optax() | _adafactors(), shapes) | torch_peers(shapes, RATE, fused=True), rounds)
 
 
 def _training_steps(rounds: int, shape: Shape, sequences: int) -> Figures:
     model, axes = Transformer(shape), {"layers/**": ox.Axes(stack=0)}
     batch = jax.random.randint(jax.random.key(1), (sequences, shape.tokens + 1), 0, shape.vocabulary)
     params = jax.jit(model.init)(jax.random.key(0), batch)["params"]
-    modes = {False: _optax() | _ours(axes=axes), "auto": _ours("ox.adafactor, in the backward pass", axes=axes)}
+    modes = {
+        False: _optax() | _adafactors(axes=axes),
+        "auto": _adafactors("ox.adafactor, in the backward pass", axes=axes),
+    }
     contenders = {}
     for mode, txs in modes.items():
         for name, tx in txs.items():

@@ -29,10 +29,10 @@ def light_optimizers(rounds: int) -> dict[str, dict[str, float | None]]:
 
 
 def muon_optimizers(shapes: workloads.Shapes) -> dict[str, optax.GradientTransformation]:
-    """Optax's Muon gets the same matrices as ours. By default it would orthogonalise the embedding too."""
+    """Optax's Muon gets the same matrices as NorMuon. By default it would orthogonalise the embedding too."""
     normuon = functools.partial(ox.normuon, RATE, matrices=_is_hidden)
-    ours = ox.describe(normuon(), shapes).leaves
-    hidden = {path: optax.contrib.MuonDimensionNumbers() if ours[path].matrix else None for path in shapes}
+    leaves = ox.describe(normuon(), shapes).leaves
+    hidden = {path: optax.contrib.MuonDimensionNumbers() if leaves[path].matrix else None for path in shapes}
     fewer = functools.partial(normuon, coefficients="polar_express", iterations=4)
     txs = {
         "optax.contrib.muon": optax.contrib.muon(RATE, muon_weight_dimension_numbers=hidden),

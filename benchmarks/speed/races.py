@@ -31,7 +31,7 @@ def bfloat16(rounds: int) -> Figures:
     txs = _adafactors() | {
         "ox.adafactor, rounding=None": unrounded,
         "ox.adafactor, kahan_summation": optax.chain(unrounded, ox.kahan_summation()),
-        "the same in a group": _grouped(optax.chain(unrounded, ox.kahan_summation())),
+        "the same in a group": ox.partition({"all": ox.Group(optax.chain(unrounded, ox.kahan_summation()))}),
         "ox.adafactor, int8 residue": optax.chain(unrounded, ox.kahan_summation("int8")),
         "ox.adafactor, stochastic_rounding": optax.chain(unrounded, ox.stochastic_rounding()),
         "optax.adamw": optax.adamw(RATE),
@@ -49,7 +49,7 @@ def clipped(rounds: int) -> Figures:
     """T5-small after a global-norm clip: Optax's in the first three rows"""
     txs = _adafactors() | {"optax.adamw": optax.adamw(RATE)}
     chains = {name: optax.chain(optax.clip_by_global_norm(1.0), tx) for name, tx in txs.items()}
-    chains["clip_norm"] = _grouped(ox.adafactor(RATE), clip_norm=1.0)
+    chains["clip_globally"] = ox.clip_globally(ox.adafactor(RATE), 1.0)
     chains["a config's clip"] = ox.config.build({"learning_rate": RATE, "clip_norm": 1.0})
     return race(optimizers(chains, workloads.t5_small()), rounds)
 
@@ -177,10 +177,6 @@ def _adafactors() -> dict[str, Any]:
     if jax.default_backend() != "cpu":
         txs["ox.adafactor, pallas"] = ox.adafactor(RATE, backend="pallas")
     return txs
-
-
-def _grouped(tx: Any, **options: Any) -> Any:
-    return ox.partition({"all": ox.Group(tx)}, **options)
 
 
 def _small_adafactor() -> Any:

@@ -18,12 +18,12 @@ _MULTI_STEPS = "optax.MultiSteps, window of 8"
 _FUSED = "ox.fuse(ox.adafactor)"
 _UNROUNDED = "ox.adafactor, rounding=None"
 _KAHAN = ("ox.adafactor, kahan_summation", "the same in a group", "ox.adafactor, int8 residue")
-_CLIPS = ("clip_norm", "a config's clip")
+_CLIPS = ("clip_globally", "a config's clip")
 # In the learning study, three rounds lose more than the seeds' noise.
 _FASTEST_NORMUON = "ox.normuon, polar_express, 4 rounds"
 # Equal programs differ by this much from run to run.
 _SAME = 1.03
-# Ten times the leaves, with room for caches that hold the smaller problem only.
+# Ten times the leaves, with a margin for caches that hold the smaller problem only.
 _LINEAR = 15
 # T5-small's largest leaf, in float32.
 _EMBEDDING_MIB = 32128 * 512 * 4 / 2**20
