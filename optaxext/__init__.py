@@ -42,6 +42,7 @@ from optaxext._wrappers.accumulate.transformation import accumulate
 from optaxext._wrappers.average import average_weights, averaged_params
 from optaxext._wrappers.clip_globally import clip_globally
 from optaxext._wrappers.fuse.transformation import fuse
+from optaxext._wrappers.loss_scale import dynamic_loss_scale
 from optaxext._wrappers.monitor import monitor
 from optaxext._wrappers.offload import offload
 from optaxext._wrappers.partition.controls import end_epoch, set_rate_scale
@@ -81,6 +82,7 @@ __all__ = [
     "clip_globally",
     "describe",
     "describe_step",
+    "dynamic_loss_scale",
     "end_epoch",
     "extend",
     "fuse",

@@ -146,6 +146,7 @@ class _ModuleStep(Adapter):
             loss_argnames=(*self._checked.loss_argnames, _OTHERS),
             out_shardings=None if shardings is None else _flat_shardings(shardings, own.trained),
             nested_state=lambda state: _State(state[0], jax.tree.unflatten(structure, state[1])),
+            users_state=lambda state: jax.tree.unflatten(structure, state[1]),
         )
         return TrainStep(options)
 

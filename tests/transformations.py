@@ -64,6 +64,7 @@ TRANSFORMATIONS = {
     "offload": lambda: ox.offload(adafactor(momentum=0.9)),
     "stochastic_rounding": ox.stochastic_rounding,
     "skip_spikes": lambda: ox.skip_spikes(optax.rmsprop(1e-2), window=4),
+    "dynamic_loss_scale": lambda: ox.dynamic_loss_scale(adafactor(momentum=0.9), 2.0, 2),
     "clip_globally": lambda: ox.clip_globally(adafactor(momentum=0.9), 0.5),
     "partition": lambda: groups(clip_norm=1.0),
     "accumulate-1": lambda: ox.accumulate(optax.rmsprop(1e-2), 1),

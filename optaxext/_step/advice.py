@@ -12,13 +12,13 @@ import jax.numpy as jnp
 from optaxext._advice.mistakes import review
 from optaxext._roles.infer import read_model
 from optaxext._step.arguments import trainable
-from optaxext._step.options import Options
 from optaxext._step.pipeline import Outcome
-from optaxext._step.reasons import Reason
+from optaxext._step.reasons import Late, Reason
 from optaxext._step.tracing import Call
 from optaxext._step.update import optimized_key
 from optaxext._tree.axes import InferredAxes, with_role
 from optaxext._tree.paths import quote_paths
+from optaxext._wrappers.loss_scale import has_loss_scale
 
 _ADVICE_UNDER_A_LIMIT = {
     "Pass in_backward=True or a memory_limit to pay for a second backward pass. Or do without": (
@@ -90,32 +90,40 @@ def _read_model(call: Call, key: str | None) -> InferredAxes | None:
     return None
 
 
-def explained(reason: Reason, options: Options) -> str:
+def explained(reason: Reason, call: Call) -> str:
     """Puts the reason why a leaf steps late into words. A step that has a limit is not advised to get one."""
     text = str(reason)
-    if options.memory_limit is not None:
+    if reason is Late.GLOBAL_REDUCTION and has_loss_scale(call.options.users_state(call.state)):
+        text += ' dynamic_loss_scale takes skip="layer".'
+    if call.options.memory_limit is not None:
         for advice, replacement in _ADVICE_UNDER_A_LIMIT.items():
             text = text.replace(advice, replacement)
     return text
 
 
 def outcome_warnings(call: Call, outcome: Outcome) -> Iterator[str]:
-    """A step that meets a memory limit holds no more than it may."""
+    """Warns of a failed rewrite, or of a step that holds most gradients at once although nobody asked for that."""
     if outcome.failure:
         yield outcome.failure
-    elif call.options.in_backward is not False and call.options.memory_limit is None:
-        leaves = jax.tree.leaves(call.params)
-        sizes = {
-            leaf: (kind := jax.typeof(leaves[at])).size * kind.dtype.itemsize
-            for leaf, at in call.leaf_positions.items()
-        }
-        late, early = (sum(sizes[leaf] for leaf in own) for own in (outcome.after_backward, outcome.in_backward))
-        if late > early:
-            first, *others = sorted(outcome.after_backward, key=lambda leaf: -sizes[leaf])
-            same = [leaf for leaf in others if str(outcome.after_backward[leaf]) == str(outcome.after_backward[first])]
-            yield (
-                f"{late / (late + early):.0%} of the weights step after the backward pass, so their gradients are "
-                f"all held at once. {first} {outcome.after_backward[first]}"
-                + (f" The same holds for {quote_paths(same)}." if same else "")
-                + " If the memory does not matter, pass in_backward=False."
-            )
+        return
+    if call.options.in_backward is False or call.options.memory_limit is not None:
+        return
+
+    leaves, sizes = jax.tree.leaves(call.params), {}
+    for path, at in call.leaf_positions.items():
+        kind = jax.typeof(leaves[at])
+        sizes[path] = kind.size * kind.dtype.itemsize
+    late_bytes = sum(sizes[path] for path in outcome.after_backward)
+    early_bytes = sum(sizes[path] for path in outcome.in_backward)
+    if late_bytes <= early_bytes:
+        return
+
+    reasons = {path: explained(reason, call) for path, reason in outcome.after_backward.items()}
+    largest, *others = sorted(reasons, key=lambda path: -sizes[path])
+    alike = [path for path in others if reasons[path] == reasons[largest]]
+    yield (
+        f"{late_bytes / (late_bytes + early_bytes):.0%} of the weights step after the backward pass, so their "
+        f"gradients are all held at once. {largest} {reasons[largest]}"
+        + (f" The same holds for {quote_paths(alike)}." if alike else "")
+        + " If the memory does not matter, pass in_backward=False."
+    )

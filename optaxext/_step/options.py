@@ -5,10 +5,12 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import optax
 
 from optaxext._tree.sizes import as_bytes
 from optaxext._tree.sizes import size_text as size_text  # delete once planner.py and holders.py import it from there
+from optaxext._wrappers.loss_scale import find_loss_scale
 
 _PERCENTAGE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*%\s*")
 
@@ -38,6 +40,12 @@ class Options:
     on_nonfinite: str
     # From the state as the step takes it, to that of `tx`. An adapter may pass the same arrays in a flat container.
     nested_state: Callable[[Any], Any] = lambda state: state
+    # From the same, to the state of the user's own transformation, where an adapter keeps more beside it.
+    users_state: Callable[[Any], Any] = lambda state: state
+
+    def loss_scale(self, state: Any) -> jax.Array | None:
+        """Returns what the optimizer wants the loss multiplied by, or None if it has no `dynamic_loss_scale`."""
+        return find_loss_scale(self.users_state(state))
 
 
 def as_limit(value: Any) -> int | Share | None:

@@ -221,7 +221,7 @@ def _report(step: TrainStep, call: Call) -> StepReport:
         peak_bytes=peak_bytes,
         backward_passes=outcome.backward_passes,
         in_backward=outcome.in_backward,
-        after_backward={leaf: explained(reason, call.options) for leaf, reason in outcome.after_backward.items()},
+        after_backward={leaf: explained(reason, call) for leaf, reason in outcome.after_backward.items()},
         largest=largest_arrays(traced.jaxpr, call),
         measures=plan.sentences if plan else (),
         attention=_attention_sites(call, loss, is_fused=plan is None or plan.measures.fuses_attention),

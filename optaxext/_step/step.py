@@ -258,7 +258,7 @@ def _refusal(call: Call, plan: Plan, closed: Any) -> str:
         _stored_sizes(call),
         "By our estimate, the largest temporaries are:",
         *(f"  {array}" for array in largest_arrays(closed, call)[:5]),
-        *(f"{leaf} {explained(late[leaf], call.options)}" for leaf in list(late)[:1]),
+        *(f"{leaf} {explained(late[leaf], call)}" for leaf in list(late)[:1]),
         _remedies(call),
     ]
     return "\n".join(lines)

@@ -110,10 +110,12 @@ class Call:
             return checked_loss(output, self.options.has_aux), output
 
         function = prepare_loss(loss, measures, self.attention_device)
+        scale = self.options.loss_scale(self.state)
 
         def seeded(trained: Any) -> tuple[Any, Any]:
             value, output = function(trained)
-            return value if seed is None else value * seed.astype(value.dtype), (value, output)
+            scaled = value if scale is None else value.astype(scale.dtype) * scale
+            return scaled if seed is None else scaled * seed.astype(scaled.dtype), (value, output)
 
         grads, results = jax.grad(seeded, has_aux=True)(leaves)
         return jax.tree.unflatten(structure, grads), results

@@ -29,6 +29,9 @@ def updated(
 
     if options.on_nonfinite == "skip":
         trained, new_state, flags = guarded_update(update, trained, nested, grads, loss)
+        if (scale := options.loss_scale(state)) is not None:
+            # An overflow is how the scale finds its size, so only a loss that is not finite is a fault until it is 1.
+            flags &= (scale <= 1) | (jnp.arange(flags.size) == flags.size - 2)
     else:
         (trained, new_state), flags = update(grads, loss), None
     if nested is not state:

@@ -1,0 +1,213 @@
+"""`dynamic_loss_scale`, in a loop of one's own and under `train_step`."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from flax.training.dynamic_scale import DynamicScale
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+import optaxext as ox
+from tests.helpers import assert_close, assert_equal
+
+SGD, TINY = optax.sgd(1.0), 2.0**-26  # half of that rounds to zero in float16
+
+
+def scale_of(state):
+    return ox.metrics(state)["loss_scale/scale"]
+
+
+def own_step(loss_fn, tx):
+    @jax.jit
+    def step(params, state, *args):
+        loss, grads = jax.value_and_grad(lambda params: loss_fn(params, *args) * scale_of(state))(params)
+        updates, new = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), new, loss / scale_of(state)
+
+    return step
+
+
+STEPS = {"own loop": own_step, "train_step": functools.partial(ox.train_step, in_backward=False)}
+
+
+def linear(w, slope):
+    """Its gradient is `slope`, which passes through float16 on the way."""
+    return slope * jnp.sum(w.astype(jnp.float16).astype(jnp.float32))
+
+
+def run(make_step, tx, slopes, w=None, state=None):
+    w = jnp.zeros(2) if w is None else w
+    step, state = make_step(linear, tx), tx.init(w) if state is None else state
+    for slope in slopes:
+        w, state, _ = step(w, state, jnp.float32(slope))
+    return w, state
+
+
+ADAM = optax.adam(0.1)
+SCALED_ADAM = ox.dynamic_loss_scale(ADAM, 2.0**15, 3)
+ADAM_STEP = own_step(linear, SCALED_ADAM)
+
+
+@jax.jit
+def flaxs_step(scaler, w, state, slope):
+    scaler, is_finite, _, grads = scaler.value_and_grad(linear)(w, slope)
+    updates, new = ADAM.update(grads, state, w)
+    return scaler, *optax.tree.where(is_finite, (w + updates, new), (w, state))
+
+
+@given(st.lists(st.sampled_from([TINY, 0.25, 1.0, 64.0, np.inf, np.nan]), max_size=24))
+@example([0.25] * 16 + [64.0] * 9 + [np.nan] * 150)  # up to an overflow, down again, and to the least scale
+def test_the_scale_and_the_weights_follow_flaxs(slopes):
+    scaler = DynamicScale(growth_interval=3, scale=jnp.float32(2**15), fin_steps=jnp.int32(0))
+    w = theirs = jnp.zeros(2)
+    state, their_state = SCALED_ADAM.init(w), ADAM.init(w)
+    for slope in np.float32(slopes):
+        w, state, _ = ADAM_STEP(w, state, slope)
+        scaler, theirs, their_state = flaxs_step(scaler, theirs, their_state, slope)
+        assert state.scale == scaler.scale
+    assert_close((w, state.inner), (theirs, their_state))
+
+
+@pytest.mark.parametrize("make_step", STEPS.values(), ids=STEPS)
+def test_a_gradient_that_float16_loses_arrives_and_the_loss_is_unscaled(make_step):
+    assert not run(STEPS["train_step"], SGD, [TINY])[0].any()
+    tx = ox.dynamic_loss_scale(SGD)
+    assert_equal(run(make_step, tx, [TINY])[0], jnp.full(2, -TINY))
+    assert make_step(linear, tx)(jnp.ones(2), tx.init(jnp.ones(2)), 0.5)[2] == 1
+
+
+@pytest.mark.parametrize("make_step", STEPS.values(), ids=STEPS)
+def test_around_accumulate_an_overflow_costs_one_micro_batch(make_step):
+    w, state = run(make_step, ox.dynamic_loss_scale(ox.accumulate(SGD, 2)), [1, 4, 2])
+    assert (w[0], scale_of(state)) == (-1.5, 2**14)
+
+
+@pytest.mark.parametrize("make_step", STEPS.values(), ids=STEPS)
+@pytest.mark.parametrize("on_nonfinite", ["skip", "restart"])
+def test_inside_accumulate_an_overflow_costs_the_window(make_step, on_nonfinite):
+    tx = ox.accumulate(ox.dynamic_loss_scale(SGD), 2, on_nonfinite=on_nonfinite)
+    w, state = run(make_step, tx, [1, 4, 2, 3])
+    assert (w[0], scale_of(state)) == (-2.5, 2**14)
+
+
+def test_a_clip_inside_sees_the_true_gradients():
+    w, _ = run(STEPS["train_step"], ox.dynamic_loss_scale(ox.clip_globally(SGD, 1.0)), [0.5, 1.0])
+    assert w[0] == pytest.approx(-0.5 - 0.5**0.5)
+
+
+@pytest.mark.lenient
+def test_float16_weights_learn_under_adam():
+    w, state = run(STEPS["train_step"], ox.dynamic_loss_scale(optax.adam(1e-4)), [1e-6] * 50, jnp.ones(4096, "float16"))
+    assert (w.dtype, state.inner[0].nu.dtype) == (jnp.float16, jnp.float32)
+    assert w.astype(float).mean() == pytest.approx(1 - 50 * 0.99e-4, abs=2e-4)
+
+
+SCALED = ox.dynamic_loss_scale(SGD)
+MISPLACED = {
+    "after a clip": optax.chain(optax.clip_by_global_norm(1.0), SCALED),
+    "in a clip": ox.clip_globally(SCALED, 1.0),
+    "in a guard": ox.skip_spikes(SCALED),
+    "in Optax's guard": optax.apply_if_finite(SCALED, 3),
+    "in a group": ox.partition({"all": ox.Group(SCALED)}),
+    "twice": ox.dynamic_loss_scale(SCALED),
+}
+
+
+@pytest.mark.parametrize("tx", MISPLACED.values(), ids=MISPLACED)
+def test_what_would_read_scaled_gradients_is_refused(tx):
+    with pytest.raises(ValueError, match="around the whole optimizer"):
+        run(STEPS["train_step"], tx, [1])
+
+
+@pytest.mark.parametrize(
+    "wrap", [ox.monitor, ox.average_weights, ox.offload, optax.chain, lambda tx: optax.named_chain(("a", tx))]
+)
+def test_wrappers_that_only_hand_gradients_on_may_surround_it(wrap):
+    assert run(STEPS["train_step"], wrap(SCALED), [0.5])[0][0] == -0.5
+
+
+def test_finding_the_scale_gives_no_warning_but_a_gradient_that_is_never_finite_does():
+    w, state = run(STEPS["train_step"], ox.dynamic_loss_scale(optax.sgd(2.0**-14)), [2.0**14] * 60)
+    assert (w[0], scale_of(state)) == (-46, 2)
+    step, w = STEPS["train_step"](lambda w: jnp.sqrt(w).sum(), SCALED), jnp.zeros(2)
+    with pytest.warns(RuntimeWarning, match="gradient .* is not finite"):
+        functools.reduce(lambda pair, _: step(*pair)[:2], range(60), (w, SCALED.init(w)))
+
+
+def test_a_resumed_run_goes_on_with_its_scale_and_its_count(tmp_path):
+    tx, slopes = ox.dynamic_loss_scale(ADAM, growth_interval=2), [4, 1, 1, 1, 0.5]
+    with ox.checkpoint.Checkpointer(tmp_path) as checkpointer:
+        checkpointer.save(2, run(own_step, tx, slopes[:2]))
+        restored = checkpointer.restore(run(own_step, tx, []))
+    w, state = run(own_step, tx, slopes[2:], *restored)
+    assert_equal((w, state), run(own_step, tx, slopes))
+    assert (state.scale, state.finite_steps, state.overflows) == (2**15, 1, 1)
+
+
+def test_devices_that_average_their_gradients_skip_together():
+    tx = ox.dynamic_loss_scale(optax.chain(optax.stateless(lambda grads, _: jax.lax.pmean(grads, "i")), SGD))
+    updates, state = jax.vmap(lambda grad: tx.update(grad, tx.init(grad), grad), axis_name="i")(jnp.array([1, jnp.inf]))
+    assert (updates.tolist(), state.scale.tolist()) == ([0, 0], [2**14, 2**14])
+
+
+@pytest.mark.filterwarnings("ignore:100% of the weights step after")
+def test_an_nnx_optimizer_is_scaled():
+    model = nnx.Linear(1, 2, use_bias=False, kernel_init=nnx.initializers.zeros, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, SCALED, wrt=nnx.Param)
+    step = ox.nnx.train_step(lambda model, slope: linear(model.kernel[...], slope))
+    for slope in (4.0, TINY):
+        step(model, optimizer, slope)
+    assert (model.kernel[0, 0], scale_of(optimizer.opt_state)) == (-TINY, 2**14)
+
+
+LAYERS, WIDTH = 12, 96
+KERNELS = jax.random.normal(jax.random.key(0), (LAYERS, WIDTH, WIDTH)) / WIDTH**0.5
+X = jax.random.normal(jax.random.key(1), (64, WIDTH), jnp.float16)
+
+
+def deep_loss(kernels, x, gains):
+    """A large gain makes the gradient of its layer overflow, and those of the layers before it."""
+
+    def layer(x, own):
+        y = jnp.tanh(x @ own[0].astype(jnp.float16))
+        return y + own[1] * (y - jax.lax.stop_gradient(y)), None
+
+    return jnp.mean(jax.lax.scan(layer, x, (kernels, gains))[0].astype(jnp.float32) ** 2)
+
+
+CALM, WILD = jnp.zeros(LAYERS, jnp.float16), jnp.zeros(LAYERS, jnp.float16).at[4].set(60_000)
+
+
+@pytest.mark.parametrize(("skip", "passes", "still"), [("step", 2, LAYERS), ("layer", 1, 5)])
+def test_under_a_limit_an_overflow_stops_the_step_or_only_the_layers_that_it_reaches(skip, passes, still):
+    tx = ox.dynamic_loss_scale(optax.sgd(1.0, momentum=0.5), 2.0**17, skip=skip)
+    step, state = ox.train_step(deep_loss, tx, memory_limit=2.95 * KERNELS.nbytes), tx.init(KERNELS)
+    report = ox.describe_step(step, KERNELS, state, X, CALM)
+    assert (report.fits, report.backward_passes) == (True, passes)
+    grads = jax.grad(lambda kernels: 2.0**17 * deep_loss(kernels, X, CALM))(KERNELS) / 2**17
+
+    kernels, state, loss = step(jnp.copy(KERNELS), state, X, WILD)
+    assert (scale_of(state), float(loss)) == (2**16, pytest.approx(float(deep_loss(KERNELS, X, CALM)), rel=1e-2))
+    assert_equal(kernels[:still], KERNELS[:still])
+    assert not state.inner[0].trace[:still].any()
+    np.testing.assert_allclose((KERNELS - kernels)[still:], grads[still:], atol=0.02 * abs(grads).max())
+
+    kernels, state, _ = step(jnp.copy(KERNELS), tx.init(KERNELS), X, CALM)
+    np.testing.assert_allclose(KERNELS - kernels, grads, atol=0.02 * abs(grads).max())
+
+
+def test_in_a_loop_of_ones_own_skipping_by_layer_keeps_the_state_finite():
+    tx, w = ox.dynamic_loss_scale(ADAM, 4.0, skip="layer"), jnp.zeros(2)
+    updates, state = tx.update(jnp.array([8, jnp.inf]), tx.init(w), w)
+    assert_close((updates, state.inner[0].mu, state.scale), (jnp.array([-0.1, 0]), jnp.array([0.2, 0]), 2.0))
+
+
+@pytest.mark.parametrize("setting", [{"initial_scale": 0}, {"growth_interval": 0.5}, {"skip": "leaf"}])
+def test_a_bad_setting_is_named(setting):
+    with pytest.raises(ValueError, match=next(iter(setting))):
+        ox.dynamic_loss_scale(SGD, **setting)
