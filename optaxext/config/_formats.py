@@ -1,20 +1,22 @@
-"""Bytes to data and back, in each format."""
+"""Turns the bytes of a YAML, TOML or JSON file into data, and data into text."""
 
+import collections
+import io
 import json
-import math
 import re
 import tomllib
 from typing import Any
 
-import charset_normalizer
+import chardet
 import tomli_w
 
-from optaxext.config._data import MAX_DEPTH, TOO_DEEP
+from optaxext.config._data import MAX_BYTES, MAX_DEPTH, TOO_DEEP
 from optaxext.config._nodes import ConfigError, KeyPath, Parsed, show
-from optaxext.config._yaml import parse_yaml, write_yaml
+from optaxext.config._yaml import YamlSyntaxError, parse_yaml, write_yaml
 
-_ENCODINGS = ["utf_8", "cp1252", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
-_JSON_STRING = re.compile(r'("(?:[^"\\]|\\.)*+")(\s*+:)?')
+_ENCODINGS = ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
+_NOT_TEXT = "The file is not text, is cut short, or mixes encodings. Save it as UTF-8."
+# tomllib gives no positions, so these find the line on which each key starts.
 _TOML_NAME = r"""[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+'"""
 _TOML_KEY = rf"(?:{_TOML_NAME})(?:[ \t]*+\.[ \t]*+(?:{_TOML_NAME}))*+"
 _TOML_LINE = re.compile(
@@ -25,29 +27,42 @@ _TOML_DUPLICATES = ("Cannot overwrite", "Cannot declare", "Cannot redefine", "Ca
 
 
 def decode(raw: bytes) -> str:
-    """The text of a file, less what editors, web pages and chats add. Every line keeps its number."""
-    fits = charset_normalizer.from_bytes(raw, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
-    # A config is too short to be judged as prose, so the commonest encoding that gives text wins.
-    fit = min(fits, key=lambda each: ("\0" in str(each), min(_ENCODINGS.index(each.encoding), 2)), default=None)
-    if fit is None or (fit.encoding == "cp1252" and not raw.decode(errors="ignore").isascii()):
-        raise ConfigError("The file is not text, is cut short, or mixes encodings. Save it as UTF-8.")
-    text = re.sub(r"\r\n?", "\n", str(fit)).lstrip("\ufeff").replace("\xa0", " ")
+    """Reads the text of a file, less what editors, web pages and chats add. Every line keeps its number."""
+    encoding = chardet.detect(raw, include_encodings=_ENCODINGS, max_bytes=MAX_BYTES)["encoding"]
+    try:
+        text = io.TextIOWrapper(io.BytesIO(raw), encoding or "utf-8").read()
+    except UnicodeError:
+        raise ConfigError(_NOT_TEXT) from None
+    # One stray byte makes UTF-8 look like Windows-1252, which would garble every accent without a word.
+    if encoding == "Windows-1252" and not raw.decode(errors="ignore").isascii():
+        raise ConfigError(_NOT_TEXT)
+    text = text.lstrip("\ufeff").replace("\xa0", " ")
     fenced = re.fullmatch(r"(\s*+)```\w*+ *+(\n.*\n)```\s*+", text, re.DOTALL)
     return fenced[1] + fenced[2] if fenced else text
 
 
 def _parse_json(text: str) -> Parsed:
+    """Reads the values with the standard parser. That gives no lines, so those come from reading the text as YAML."""
+    repeated: list[str] = []
+
+    def as_dict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        counts = collections.Counter(key for key, _ in pairs)
+        repeated.extend(key for key in counts if counts[key] > 1)
+        return dict(pairs)
+
     try:
-        data = json.loads(text) if text.strip() else None
+        data = json.loads(text, object_pairs_hook=as_dict) if text.strip() else None
     except json.JSONDecodeError as error:
         remedy = "JSON needs double quotes, and allows neither comments nor a comma after the last item."
         problem = f"Not valid JSON: {error.msg} (column {error.colno}). {remedy}"
         raise ConfigError(problem, line=error.lineno) from None
-    # The standard parser gives no lines, and lets the last duplicate win. The keys alone are YAML, whose reader can.
-    outline = _JSON_STRING.sub(
-        lambda found: f"? {json.dumps(json.loads(found[1]))}{found[2]}" if found[2] else "0", text
-    )
-    return Parsed(data, parse_yaml(outline.expandtabs()).lines, [])
+    try:
+        lines = parse_yaml(text.expandtabs()).lines  # which also refuses a repeated key, with both lines
+    except YamlSyntaxError:  # as for a line break between a key and its colon
+        lines = {}
+    if repeated:
+        raise ConfigError(f"Duplicate key {show(repeated[0])}. Remove one.")
+    return Parsed(data, lines, [])
 
 
 def _write_json(config: dict[str, Any]) -> str:
@@ -67,6 +82,7 @@ def _parse_toml(text: str) -> Parsed:
 
 
 def _toml_error(message: str, text: str) -> ConfigError:
+    """Adds the remedy to tomllib's `message`, and moves its line to where the other formats have it."""
     found = re.search(r" \(at line (\d+), column \d+\)$", message)
     if found is None:
         return ConfigError(f"Not valid TOML: {message}. Close every bracket and quote.")
@@ -80,14 +96,16 @@ def _toml_error(message: str, text: str) -> ConfigError:
 
 
 def _toml_keys(text: str) -> dict[int, KeyPath]:
-    """The key that starts on each line. It only serves messages, so lines inside a long string may fool it."""
+    """Finds the key that starts on each line. A long string may fool it, which only affects messages."""
     keys: dict[int, KeyPath] = {}
     table: KeyPath = ()
     for line, source in enumerate(text.split("\n"), 1):
         if found := _TOML_LINE.match(source):
             names = tuple(name.strip("\"'") for name in re.findall(_TOML_NAME, found["table"] or found["key"]))
-            keys[line] = names if found["table"] else table + names
-            table = names if found["table"] else table
+            if found["table"]:
+                keys[line] = table = names
+            else:
+                keys[line] = table + names
     return keys
 
 

@@ -32,6 +32,10 @@ _REMEDIES = {
 }
 
 
+class YamlSyntaxError(ConfigError):
+    """The text is not YAML at all."""
+
+
 def parse_yaml(text: str) -> Parsed:
     """Reads one YAML document. Its data is None if it has no content."""
     reader: Any = yaml.YAML(typ="safe", pure=True)
@@ -46,10 +50,10 @@ def parse_yaml(text: str) -> Parsed:
         remedies = (remedy for word, remedy in _REMEDIES.items() if word in error.problem + context)
         remedy = next(remedies, "Check the indentation, brackets and quotes.")
         line = error.problem_mark.line + 1
-        raise ConfigError(f"Not valid YAML: {error.problem}{context}. {remedy}", line=line) from None
+        raise YamlSyntaxError(f"Not valid YAML: {error.problem}{context}. {remedy}", line=line) from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
-        raise ConfigError(f"YAML allows no character {chr(error.character)!r}. Remove it.", line=line) from None
+        raise YamlSyntaxError(f"YAML allows no character {chr(error.character)!r}. Remove it.", line=line) from None
     if len(documents) > 1:
         raise ConfigError("A second document starts here. Keep one config in a file.", line=_line(documents[1]))
     found = Parsed(None, {}, [])

@@ -1,12 +1,9 @@
 """Text as bytes: reading it, holding some out, and cutting it into batches."""
 
-import codecs
 import dataclasses
-import math
 import os
-import re
 
-import charset_normalizer
+import chardet
 import numpy as np
 
 __all__ = ["BATCH_SIZE", "CONTEXT", "Corpus", "load_corpus"]
@@ -16,8 +13,7 @@ BATCH_SIZE = 4
 
 _MIN_BYTES = 1000
 _MAX_BYTES = 256 * 2**20
-_WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
-_BINARY = re.compile("[\x00-\x06]")
+_UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -28,18 +24,18 @@ class Corpus:
     held_out: np.ndarray
 
     def batch(self, step: int, seed: int = 0, size: int = BATCH_SIZE, context: int = CONTEXT) -> np.ndarray:
-        """Random training rows. They depend on the step and the seed alone, so a resumed run meets the same ones."""
+        """Draws training rows. They depend on the step and the seed alone, so a resumed run meets the same ones."""
         starts = np.random.default_rng([seed, step]).integers(len(self.train) - context, size=size)
         return _rows(self.train, starts, context)
 
     def held_out_batch(self, size: int = 256, context: int = CONTEXT) -> np.ndarray:
-        """At most `size` rows, spread evenly over the held-out text."""
+        """Takes at most `size` rows, spread evenly over the held-out text."""
         count = min(size, (len(self.held_out) - 1) // context)
         return _rows(self.held_out, np.linspace(0, len(self.held_out) - context - 1, count).astype(int), context)
 
 
 def load_corpus(path: str | os.PathLike[str] | None = None) -> Corpus:
-    """The text of a file, or else of Python's own help topics, with a tenth held out."""
+    """Reads the text of a file, or else Python's own help topics, and holds a tenth of it out."""
     text = np.frombuffer(_help_topics() if path is None else _read_text(os.fspath(path)), np.uint8)
     # Pieces from all over the text, since its end may be unlike the rest.
     pieces = np.array_split(text, 10 * min(max(len(text) // 10_000, 1), 20))
@@ -80,10 +76,13 @@ def _read_text(path: str) -> bytes:
 
 
 def _as_utf8(raw: bytes, path: str) -> bytes:
-    """Recodes UTF-16 and UTF-32. Any other text stays as it is, which suits a model of bytes."""
-    if b"\0" not in raw:
-        return raw.removeprefix(codecs.BOM_UTF8)
-    fit = charset_normalizer.from_bytes(raw, cp_isolation=_WIDE_ENCODINGS, threshold=math.inf).best()
-    if fit is None or _BINARY.search(str(fit)):
-        raise ValueError(f"{path!r} is not plain text. Unpack it, or save it as UTF-8.")
-    return str(fit).encode()
+    """Recodes UTF-16 and UTF-32. Text in any other encoding keeps its bytes, which suits a model of bytes."""
+    encoding = chardet.detect(raw, include_encodings=_UNICODE, no_match_encoding="utf-8")["encoding"]
+    refusal = ValueError(f"{path!r} is not plain text. Unpack it, or save it as UTF-8.")
+    try:
+        text = raw.decode(encoding or "utf-8", "surrogateescape")
+    except UnicodeError:
+        raise refusal from None
+    if "\0" in text:
+        raise refusal
+    return text.removeprefix("\ufeff").encode("utf-8", "surrogateescape")

@@ -91,6 +91,7 @@ def test_a_mistake_is_reported_with_the_file_the_path_and_the_remedy(tmp_path, t
     [
         ("a.yaml", "groups:\n  a:\n    clock: step\n    clock: epoch", "line 4: groups.a.clock: Duplicate.*line 3"),
         ("a.json", '{"optimizer": ["sgd", {"name": "a",\n"n\\u0061me": "b"}]}', "line 2: optimizer.1.name: Duplicate"),
+        ("a.json", '{"clip_norm"\n: 1, "clip_norm": 2}', "Duplicate key 'clip_norm'"),
         ("a.toml", "[groups.a]\nclock = 'step'\nclock = 'epoch'", "line 3: groups.a.clock: Duplicate"),
         ("a.toml", "[groups.a]\n\n[groups.a]\n", "line 3: groups.a: Duplicate"),
         ("a.toml", "clip_norm = 1\n[groups.a]\nselct = 'x'", "line 3: groups.a.selct: Unknown"),

@@ -8,7 +8,7 @@ import re
 import jax
 import jax.numpy as jnp
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import optaxext as ox
@@ -198,6 +198,21 @@ def test_the_yaml_examples_in_the_docs_load(load):
     examples = re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)
     assert examples
     assert all(load(example) for example in examples)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-le", "utf-32", "utf-32-be"])
+@given(name=st.text("abcéêñßÜ“”€", min_size=1, max_size=8), comment=st.text("ab +-~{}é“", max_size=30))
+def test_a_short_file_keeps_its_accents_in_every_encoding(tmp_path, encoding, name, comment):
+    raw = f"# {comment}\ngroups: {{x{name}: {{}}}}\n".encode(encoding)
+    assume(encoding != "cp1252" or raw.decode(errors="ignore").isascii())  # else it may as well be UTF-8
+    (tmp_path / "run.yaml").write_bytes(raw)
+    assert ox.config.load(tmp_path / "run.yaml") == {"groups": {f"x{name}": {}}}
+
+
+@pytest.mark.parametrize("text", ['{"groups"\n:\t{"\\ud83d\\ude42\\/": {}}}', '\t{"groups":{"🙂/":{}}}'])
+def test_json_that_is_no_yaml_still_loads(tmp_path, text):
+    (tmp_path / "run.json").write_text(text, encoding="utf-8")
+    assert ox.config.load(tmp_path / "run.json") == {"groups": {"🙂/": {}}}
 
 
 @pytest.mark.parametrize("stray", [b"\x92", b"\xe9", b"\xff\xff", b"\x81"])
