@@ -212,7 +212,7 @@ def _fuses(op: Op, fused: Collection[Value]) -> bool:
 
 def _overwritten(op: Op, at: int) -> int | None:
     """The operand whose buffer result number `at` has."""
-    if op.name in ALIASING or op.name in ("dynamic_update_slice", "fill", "scatter-add"):
+    if op.name in ALIASING or op.name in ("dynamic_update_slice", "fill", "scatter-add", "wait"):
         return at
     if op.name == "scan" and at < calls.scan_parts(op)[1]:
         return calls.scan_parts(op)[0] + at

@@ -145,7 +145,7 @@ class Estimates:
             model = self._trace(measures)
         except NotImplementedError:  # as for host memory under `jax_remat3`
             return None
-        weights = {model.inputs[at] for at in self._call.leaf_positions.values()}
+        weights = {model.inputs[self._call.leaf_positions[leaf]] for leaf in self._leaves}
         try:
             model = prepare_model(model, len(model.results) - len(self._leaves), weights, measures)
         except CannotSlice:

@@ -17,6 +17,7 @@ from optaxext._plan.measures import Measures
 from optaxext._program.graph import Graph, Value
 from optaxext._program.printing import graph_text
 from optaxext._rewrite.batch_slices import slice_batch
+from optaxext._rewrite.frozen_weights import remake_frozen_weights
 from optaxext._rewrite.inlining import fence_recomputations
 from optaxext._rewrite.loop_fusion import fuse_loops
 from optaxext._rewrite.remat import remat_graph
@@ -88,6 +89,7 @@ AFTER_DIFFERENTIATION: list[tuple[str, Pass]] = [
     ("tile", lambda model, context: tile_graph(model, context.tile_bytes, defers_terms=True)),
     ("defer tied gradients", lambda model, _: defer_early_terms(model)),
     ("drop stored weights", lambda model, context: drop_stored_weights(model, context.weights)),
+    ("remake frozen weights", lambda model, context: remake_frozen_weights(model, context.weights)),
 ]
 
 

@@ -78,7 +78,7 @@ def _rewritten(call: Call, halves: Halves, measures: Measures) -> tuple[Graph | 
     if effects := (halves.model.effects | halves.optimizer.effects) - versions.UNORDERED:
         is_ordered = all(kind.startswith("Ordered") for kind in effects)
         return None, _given_up(halves, Late.ORDERED_EFFECT if is_ordered else Late.OTHER_EFFECT)
-    weights = {halves.model.inputs[at] for at in call.leaf_positions.values()}
+    weights = {halves.model.inputs[call.leaf_positions[leaf]] for leaf in halves.leaves}
     model = prepare_model(halves.model, halves.output_count, weights, measures)
     if call.options.in_backward is False:
         return halves.joined(model), Outcome((), dict.fromkeys(call.leaf_positions, Late.SWITCHED_OFF))
