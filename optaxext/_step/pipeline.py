@@ -13,6 +13,7 @@ from optaxext._program.gradients import GradientFlow, find_donations
 from optaxext._program.graph import Graph, Op, Value
 from optaxext._program.marks import MARK, mark
 from optaxext._program.stacks import Access, Stack, find_stacks
+from optaxext._rewrite.frozen_weights import has_frozen_copies
 from optaxext._rewrite.inlining import inline_optimizer
 from optaxext._rewrite.kept_gradients import choose_skipped
 from optaxext._rewrite.loops import Region
@@ -99,7 +100,7 @@ def _rewritten(call: Call, halves: Halves, measures: Measures) -> tuple[Graph | 
     early = tuple(leaf for leaf in step.trained if leaf not in late)
     stuck = tuple(leaf for leaf in late if leaf in inputs.stacks and late[leaf] is not Late.KEPT)
     outcome = Outcome(early, late, stuck, step.backward_passes)
-    if early or inputs.stacks or measures != Measures():
+    if early or inputs.stacks or measures != Measures() or has_frozen_copies(halves.model, weights):
         return step.graph, outcome
     return None, dataclasses.replace(outcome, backward_passes=1)
 
