@@ -18,8 +18,9 @@ from optaxext._program.graph import Graph, Op, Value
 from optaxext._program.slicing import Slicing, slicing_into
 
 _BARRIERS = ("fence", "optimization_barrier")
-_SUMS = frozenset({"add", "add_any", "sub"})
-_LINEAR = COPIES | {"broadcast_in_dim", "neg", "reduce_sum", "rev", "slice"}
+_LINEAR = COPIES | {"broadcast_in_dim", "neg", "reduce_sum", "rev", "slice", "split", "unstack"}
+_JOINING = frozenset({"add", "add_any", "concatenate", "pad", "stack", "sub"})  # linear in all operands together
+_INDEXING = frozenset({"dynamic_slice", "dynamic_update_slice", "scatter-add"})  # likewise, but for their indices
 
 
 class Role(enum.Enum):
@@ -128,11 +129,13 @@ def _step(op: Op, operands: list[int | Role | None], count: int) -> Step | None:
 def _linear_step(op: Op, operands: list[int | Role | None]) -> Step | None:
     if not all(map(is_float, op.outputs)):
         return None
-    if op.name in _SUMS:
-        return Step([Role.TERM, Role.TERM], [Role.TERM])
+    results: list[int | Role | None] = [Role.TERM] * len(op.outputs)
+    if op.name in _JOINING | _INDEXING:
+        pairs = zip(op.inputs, operands, strict=True)
+        return Step([Role.TERM if is_float(value) else role for value, role in pairs], results)
     is_scaled = op.name in ("dot_general", "mul") or (op.name == "div" and operands[0] is Role.TERM)
     if op.name in _LINEAR or (is_scaled and operands.count(Role.TERM) == 1):
-        return Step(operands, [Role.TERM])
+        return Step(operands, results)
     return None
 
 

@@ -14,6 +14,7 @@ that pass a reduction or a rounding on their way are left as they are.
 """
 
 import dataclasses
+import functools
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -45,13 +46,12 @@ def has_frozen_copies(model: Graph, trained: Collection[Value]) -> bool:
 def _remade(graph: Graph, frozen: Collection[Value], trained: Collection[Value], rows: Collection[Value]) -> Graph:
     """Returns `graph` itself if nothing changes. The `rows` are one layer's weights, which its readers may share."""
     graph = _without_stacked_weights(graph, frozen, trained)
-    derived = Derived(graph, frozen, trained)
-    ops: list[Op] = []
-    for op in graph.ops:
-        ops += _with_own_rows(op, derived) if _loops_over_frozen(op, derived) else [op]
-    ops = [new for op in ops for new in _with_remade_body(op, derived)]
-    ops = [new for op in ops for new in _with_own_weights(op, derived, rows)]
-    return graph if ops == list(graph.ops) else graph.rebuilt(ops)
+    for rewrite in (_with_own_rows, _with_remade_body, functools.partial(_with_own_weights, rows=rows)):
+        derived = Derived(graph, frozen, trained)
+        ops = [new for op in graph.ops for new in rewrite(op, derived)]
+        if ops != list(graph.ops):
+            graph = graph.rebuilt(ops)
+    return graph
 
 
 def _loops_over_frozen(op: Op, derived: Derived) -> bool:
@@ -119,29 +119,39 @@ def _for_all_rows(scan: Op, body: Graph, recipe: Graph) -> Graph:
 
 def _with_own_rows(scan: Op, derived: Derived) -> list[Op]:
     """Has a scan make the rows of its derived stacks itself."""
-    constants, carries = calls.scan_parts(scan)
-    fixed, length = constants + carries, scan.params["length"]
-    made = [value for value in scan.inputs[fixed:] if derived.needs_copy(value)]
+    if not _loops_over_frozen(scan, derived):
+        return [scan]
+    stacks, length = calls.scanned_inputs(scan), scan.params["length"]
+    made = [value for value in stacks if derived.needs_copy(value)]
     if not made:
         return [scan]
     rows = _Rows(derived, length)
     for value in made:
         rows.add(value, 0)
-    stacks = list(dict.fromkeys([*(value for value in scan.inputs[fixed:] if value not in made), *rows.scanned]))
-    inputs = [*rows.whole, *scan.inputs[:fixed], *stacks]
-    first, last = len(rows.whole), len(rows.whole) + fixed
+    constants, carries = calls.scan_parts(scan)
+    inputs = list(dict.fromkeys([*rows.whole, *rows.scanned, *(value for value in scan.inputs if value not in made)]))
 
-    def iteration(*flat: Any) -> Sequence[Any]:
-        *own, index = flat[last:]
-        known = dict(zip(stacks, own, strict=True))
-        known |= rows.run(made, dict(zip(rows.whole, flat, strict=False)), known, index)
-        return calls.programs(scan)[0].run(*flat[first:last], *(known[value] for value in scan.inputs[fixed:]))
+    def run(*arrays: Any) -> list[Any]:
+        whole = dict(zip(inputs, arrays, strict=True))
+        fixed = [whole[value] for value in scan.inputs[: constants + carries]]
 
-    def run(*flat: Any) -> list[Any]:
-        indices = jnp.arange(length, dtype=jnp.int32)
-        return calls.run_scan(iteration, [*flat, indices], first + constants, carries, **calls.scan_settings(scan))
+        def iteration(carry: list[Any], own: Any) -> tuple[list[Any], list[Any]]:
+            index, others, blocks = own
+            known = dict(zip(unchanged, others, strict=True)) | rows.run(made, whole, blocks, index)
+            results = calls.programs(scan)[0].run(*fixed[:constants], *carry, *(known[value] for value in stacks))
+            return results[:carries], results[carries:]
+
+        unchanged = [value for value in stacks if value not in made]
+        blocks = [_in_blocks(whole[value], length) for value in rows.scanned]
+        scanned = jnp.arange(length, dtype=jnp.int32), [whole[value] for value in unchanged], blocks
+        last, stacked = lax.scan(iteration, fixed[constants:], scanned, **calls.scan_settings(scan))
+        return [*last, *stacked]
 
     return calls.retraced(scan, run, inputs)
+
+
+def _in_blocks(stack: Any, count: int) -> Any:
+    return stack if len(stack) == count else stack.reshape(count, -1, *stack.shape[1:])
 
 
 @dataclasses.dataclass
@@ -172,14 +182,16 @@ class _Rows:
             op, slicing = step
             for place, operand in enumerate(op.inputs):
                 self.add(operand, slicing.axes.get(place))
-        elif axis == 0 and value.shape[0] == self.length and not self.derived.needs_copy(value):
+        elif axis == 0 and not self.derived.needs_copy(value):
             self.scanned[value] = None
         else:
             self.whole[value] = None
 
-    def run(self, wanted: Sequence[Value], whole: dict[Value, Any], rows: dict[Value, Any], index: Any) -> Any:
+    def run(self, wanted: Sequence[Value], whole: dict[Value, Any], scanned: Sequence[Any], index: Any) -> Any:
         """Returns the row number `index` of each `wanted` stack."""
         block, blocks = Block(index, 1, self.length), dict[tuple[Value, int], Any]()
+
+        rows = dict(zip(self.scanned, scanned, strict=True))
 
         def part(value: Value, axis: int | None) -> Any:
             if axis is None:
@@ -194,7 +206,7 @@ class _Rows:
                 operands = [part(each, slicing.axes.get(place)) for place, each in enumerate(op.inputs)]
                 return run_block(op, slicing, block, operands)[op.outputs.index(value)]
             if axis == 0 and value in self.scanned:
-                return lax.expand_dims(rows[value], (0,))
+                return rows[value].reshape(block.shape(value.shape, 0))
             shape = block.shape(value.shape, axis)
             return in_place.read(whole[value], {axis: index * shape[axis]}, shape, self.derived.needs_copy(value))
 

@@ -1,10 +1,11 @@
 """Lets the last layers of a scan do other work than the rest, at no cost when the step runs.
 
 A pass writes the difference as a branch in the scan's body, so that all later passes still see one loop over whole
-stacks. The very last pass splits that loop in two, each with one side of the branch.
+stacks. The very last pass splits that loop where the branch changes sides.
 """
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -34,40 +35,62 @@ def split_scans(graph: Graph) -> Graph:
     return Graph(graph.inputs, [new for op in graph.ops for new in _split(op)], graph.results)
 
 
+def remaining_iterations(scan: Op) -> Any:
+    """For each row of a scan, how many iterations come after its own."""
+    rows = jnp.arange(scan.params["length"], dtype=jnp.int32)
+    return rows if scan.params["reverse"] else rows[::-1]
+
+
 def _split(op: Op) -> list[Op]:
-    body = calls.programs(op)[0] if op.name == "scan" else Graph([], [], [])
-    flag = next((each for each in body.ops if isinstance(each.label, _Last)), None)
-    if flag is None:
+    """Splits a scan at each place where one of its flags changes."""
+    if op.name != "scan":
         return [op]
-    length, count, is_reversed = op.params["length"], flag.params["label"].count, op.params["reverse"]
-    rows = (
-        [range(count, length), range(count)] if is_reversed else [range(length - count), range(length - count, length)]
-    )
-    bodies = [_with_branch(body, flag.outputs[0], side) for side in (0, 1)]
-    constants, carries = calls.scan_parts(op)
+    counts = _counts(calls.programs(op)[0])
+    if not counts:
+        return [op]
+    (body,), (constants, carries) = calls.programs(op), calls.scan_parts(op)
+    length, is_reversed = op.params["length"], op.params["reverse"]
+    remaining = sorted({0, length, *counts}, reverse=True)  # the iterations that are left where a part starts or ends
 
     def run(*arguments: Any) -> list[Any]:
-        fixed, carry, stacks = (
-            arguments[:constants],
-            arguments[constants : constants + carries],
-            arguments[constants + carries :],
-        )
-        parts = []
-        for own_body, own_rows in zip(bodies, rows, strict=True):
-            carry, stacked = _scan_rows(own_body, fixed, carry, stacks, own_rows, calls.scan_settings(op))
+        fixed, stacks = arguments[:constants], arguments[constants + carries :]
+        carry, parts = arguments[constants : constants + carries], []
+        for start, end in itertools.pairwise(remaining):
+            rows = range(end, start) if is_reversed else range(length - start, length - end)
+            carry, stacked = _scan_rows(
+                _with_branches(body, start), fixed, carry, stacks, rows, calls.scan_settings(op)
+            )
             parts.append(stacked)
         in_order = parts[::-1] if is_reversed else parts
-        return [*carry, *(lax.concatenate(pair, 0) for pair in zip(*in_order, strict=True))]
+        return [*carry, *(lax.concatenate(pieces, 0) for pieces in zip(*in_order, strict=True))]
 
     return calls.retraced(op, run)
 
 
-def _with_branch(body: Graph, flag: Value, side: int) -> Graph:
-    casts = [op.outputs[0] for op in body.users[flag] if op.name == "convert_element_type"]
+def _counts(body: Graph) -> set[int]:
+    """The counts of the flags in a scan's body and in its branches."""
+    counts = set()
+    for op in body.ops:
+        if isinstance(op.label, _Last):
+            counts.add(op.label.count)
+        elif op.name == "cond":
+            counts.update(*map(_counts, calls.programs(op)))
+    return counts
+
+
+def _with_branches(body: Graph, remaining: int) -> Graph:
+    """Returns `body` with the branches that it takes when so many iterations are left, its own included."""
+    flags: dict[Value, bool] = {}
 
     def visit(op: Op) -> Graph | None:
-        is_flagged = op.name == "cond" and op.inputs[0] in casts
-        return calls.programs(op)[side].applied(op.inputs[1:]) if is_flagged else None
+        if isinstance(op.label, _Last):
+            flags[op.outputs[0]] = remaining <= op.label.count
+        elif op.name == "convert_element_type" and op.inputs[0] in flags:
+            flags[op.outputs[0]] = flags[op.inputs[0]]
+        elif op.name == "cond" and op.inputs[0] in flags:
+            usual, last = calls.programs(op)
+            return (last if flags[op.inputs[0]] else usual).applied(op.inputs[1:])
+        return None
 
     inlined = body.expanded(visit)
     return inlined.rebuilt(inlined.ops)
@@ -81,7 +104,7 @@ def _scan_rows(
     rows: range,
     settings: dict[str, Any],
 ) -> tuple[Any, Any]:
-    """It reads the rows by index, since a slice of a stack would be a copy."""
+    """Scans `body` over some `rows` of the stacks. It reads them by index, since a slice of a stack would be a copy."""
 
     def iteration(carry: list[Any], index: Any) -> tuple[list[Any], list[Any]]:
         own = [lax.dynamic_index_in_dim(stack, index, keepdims=False, allow_negative_indices=False) for stack in stacks]

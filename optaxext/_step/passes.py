@@ -20,6 +20,7 @@ from optaxext._rewrite.batch_slices import slice_batch
 from optaxext._rewrite.frozen_weights import remake_frozen_weights
 from optaxext._rewrite.inlining import fence_recomputations
 from optaxext._rewrite.loop_fusion import fuse_loops
+from optaxext._rewrite.partly_kept import keep_for_last_layers
 from optaxext._rewrite.remat import remat_graph
 from optaxext._rewrite.residuals import drop_stored_weights
 from optaxext._rewrite.tied_gradients import defer_early_terms
@@ -90,6 +91,7 @@ AFTER_DIFFERENTIATION: list[tuple[str, Pass]] = [
     ("defer tied gradients", lambda model, _: defer_early_terms(model)),
     ("drop stored weights", lambda model, context: drop_stored_weights(model, context.weights)),
     ("remake frozen weights", lambda model, context: remake_frozen_weights(model, context.weights)),
+    ("keep for the last layers", lambda model, context: keep_for_last_layers(model, context.measures.partly_kept)),
 ]
 
 

@@ -91,7 +91,7 @@ def _rewritten(call: Call, halves: Halves, measures: Measures) -> tuple[Graph | 
         graph, inputs, call.options.in_backward is True or measures.second_pass, measures.kept_gradient_bytes
     )
     step = _stepped_early(step, inputs, has_remat=measures.remat is not None)
-    if measures.kept_gradient_bytes:
+    if measures.kept_gradient_bytes or measures.partly_kept:
         step = dataclasses.replace(step, graph=observed("split the scans", split_scans(step.graph)))
 
     late = {leaf: step.late[leaf] for leaf in step.trained if leaf in step.late}

@@ -115,7 +115,9 @@ def test_the_compiler_does_not_fold_a_closed_over_base_into_matrices(loop):
     closed = functools.partial(lambda adapters, x: loss(adapters, base, x))
     assert_holds_few_matrices(compare(closed, SGD, adapters, [(x,)])[0])
     text = ox.train_step(closed, SGD).lower(adapters, SGD.init(adapters), x).compile().as_text()
-    assert f"{WIDTH},{WIDTH}]" not in "".join(line.partition("constant(")[0] for line in text.splitlines() if " constant(" in line)
+    assert f"{WIDTH},{WIDTH}]" not in "".join(
+        line.partition("constant(")[0] for line in text.splitlines() if " constant(" in line
+    )
 
 
 FREEZERS = {
@@ -126,7 +128,9 @@ FREEZERS = {
 
 
 @pytest.mark.parametrize("freezer", slow_but(FREEZERS, "partition"))
-@pytest.mark.parametrize("kind", slow_but(["scanned, bfloat16", "scanned, int8", "unrolled, bfloat16"], "scanned, bfloat16"))
+@pytest.mark.parametrize(
+    "kind", slow_but(["scanned, bfloat16", "scanned, int8", "unrolled, bfloat16"], "scanned, bfloat16")
+)
 def test_a_base_that_the_optimizer_freezes_is_never_held_twice(kind, freezer):
     loss, adapters, base, x = problem(*kind.split(", "))
     params, tx = {"adapters": adapters, "base": base}, FREEZERS[freezer]
