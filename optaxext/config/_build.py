@@ -11,16 +11,17 @@ from optaxext._advice.mistakes import refuse_harmful_order
 from optaxext._tree.axes import AxesRules, check_axes
 from optaxext._tree.paths import Leaves
 from optaxext._wrappers.partition.groups import assign, optimizer_at
-from optaxext.config._calls import FactoryCall, wrap
+from optaxext.config._calls import LOSS_SCALE
 from optaxext.config._data import Budget, plain_copy
+from optaxext.config._factory_calls import FactoryCall, wrap
 from optaxext.config._groups import INHERITED, PARTITION_KEYS, Partition, read_partition, reader_for, wrapper_keys
-from optaxext.config._nodes import Node
+from optaxext.config._nodes import Node, fold_key
 from optaxext.config._registry import is_name
 from optaxext.config._values import GivenAxes, is_off
 
 
 def build(config: Mapping[str, Any], *, axes: AxesRules | None = None) -> optax.GradientTransformationExtraArgs:
-    """The transformation that `config` describes: a `partition`, inside the wrappers that it asks for.
+    """Makes the transformation that `config` describes: a `partition`, inside the wrappers that it asks for.
 
     ```python
     import optaxext as ox
@@ -51,22 +52,41 @@ def build(config: Mapping[str, Any], *, axes: AxesRules | None = None) -> optax.
 def build_node(root: Node, axes: AxesRules | None = None) -> optax.GradientTransformationExtraArgs:
     """Does the work of `build`, on a config that is already plain data."""
     budget = Budget()
-    settings = _hoist_partition(root.fields((*INHERITED, *PARTITION_KEYS, *wrapper_keys()), "a config"))
+    wrappers = [*wrapper_keys(), LOSS_SCALE]  # outermost, so that all the others see the true gradients
+    settings = root.fields((*INHERITED, *PARTITION_KEYS, *wrappers), "a config")
+    settings = _hoist_partition(_hoist_loss_scale(settings))
     if axes is not None:
         check_axes(axes)
         settings["axes"] = Node(GivenAxes(axes), ("axes",))
     grouped = read_partition(root, settings, budget)
     reader, tx = reader_for(settings, budget), grouped.tx
-    for key in wrapper_keys():
+    for key in wrappers:
         if not is_off(settings.get(key)):
             call = reader.switch(key, settings[key])
             tx = _accumulate_unfrozen(call, tx, grouped) if key == "accumulate" else wrap(tx, [call])
+    _refuse_harmful_orders(grouped)
+    return optax.with_extra_args_support(tx)
+
+
+def _refuse_harmful_orders(grouped: Partition) -> None:
     for name, group in grouped.groups.items():
         if group.optimizer is not None:
             optimizer = optimizer_at(group, None if group.learning_rate is None else 1e-3)
             with jax.numpy_dtype_promotion("standard"):  # Optax's Adam cannot be traced under "strict"
                 refuse_harmful_order(optimizer, prefix=f'In group "{name}": ')
-    return optax.with_extra_args_support(tx)
+
+
+def _hoist_loss_scale(settings: dict[str, Node]) -> dict[str, Node]:
+    """`optimizer: {name: dynamic_loss_scale, tx: ...}` means what that key does at the top, around the groups too."""
+    if "optimizer" not in settings or LOSS_SCALE in settings:
+        return settings
+    optimizer = settings["optimizer"]
+    name, inner = optimizer.get("name"), optimizer.get("tx") or optimizer.get("inner")
+    if name is None or inner is None or not isinstance(name.value, str):
+        return settings
+    if not is_name(name.value.rpartition(".")[2], LOSS_SCALE):
+        return settings
+    return settings | {"optimizer": inner, LOSS_SCALE: optimizer.without("name", fold_key(str(inner.path[-1])))}
 
 
 def _hoist_partition(settings: dict[str, Node]) -> dict[str, Node]:
@@ -81,7 +101,7 @@ def _hoist_partition(settings: dict[str, Node]) -> dict[str, Node]:
 
 
 def _accumulate_unfrozen(call: FactoryCall, inner: Any, grouped: Partition) -> optax.GradientTransformationExtraArgs:
-    """The accumulator, told to ignore exactly the leaves that end up frozen."""
+    """Makes the accumulator around `inner`, and has it ignore exactly the leaves that end up frozen."""
     frozen = [name for name, group in grouped.groups.items() if group.optimizer is None]
     plain = wrap(inner, [call])
     if not frozen:

@@ -1,13 +1,10 @@
-"""Things with names, read into calls that can be made once a rate is known.
-
-A group makes its optimizer afresh for each rate, so reading a config and calling its factories are separate steps.
-"""
+"""Reads whatever has a name in a config, such as an optimizer, a schedule or a rule, into a `FactoryCall`."""
 
 import collections.abc
 import dataclasses
 import inspect
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax.numpy as jnp
@@ -15,68 +12,27 @@ import optax
 
 from optaxext._wrappers.partition.transformation import partition
 from optaxext.config import _values
+from optaxext.config._factory_calls import Cycle, FactoryCall, takes_schedule
 from optaxext.config._foreign_keys import NESTED_ARGUMENTS
 from optaxext.config._hints import hint_for_key, is_schedule_key
 from optaxext.config._muon import read_dimension_numbers
-from optaxext.config._nodes import Node, blaming, fold_key, show
+from optaxext.config._nodes import Node, fold_key, show
 from optaxext.config._registry import Kind, NamedFactory, find, look_up
 
 ROUNDING = ("kahan_summation", "stochastic_rounding")
+LOSS_SCALE = "dynamic_loss_scale"
 
 _RATE_NAMES = ("learning_rate", "lr")
 _PEAK_NAMES = ("peak", "target", "peak_value", "max_rate", "init_value", "value", *_RATE_NAMES)
 _LINK_NAMES = ("transforms", "links", "args")
 
 
-@dataclasses.dataclass(eq=False)
-class FactoryCall:
-    """A factory and its arguments, some of which may be calls, or lists of them."""
-
-    entry: NamedFactory
-    kinds: tuple[Kind, ...]
-    node: Node
-    nodes: dict[str, Node]
-    arguments: dict[str, Any]
-    rate_name: str | None = None
-
-    def walk(self) -> Iterator["FactoryCall"]:
-        """This call and all those inside it, innermost first."""
-        for value in self.arguments.values():
-            for child in value if isinstance(value, list) else [value]:
-                if isinstance(child, FactoryCall):
-                    yield from child.walk()
-        yield self
-
-    def make(self, rate: Any = None, takers: Collection["FactoryCall"] = (), **changes: Any) -> Any:
-        """The thing itself, with `rate` given to those calls inside it that are `takers`."""
-        arguments = {name: _made(value, rate, takers) for name, value in self.arguments.items()} | changes
-        rate_name = self.rate_name if self in takers else None
-        if rate_name is not None:
-            arguments.pop(rate_name, None)
-        if rate_name is not None and rate is not None:
-            arguments[rate_name] = rate
-            if self.entry.source == "ours" and "relative_step" in self.entry.parameters:
-                arguments.setdefault("relative_step", False)  # With a rate, the default of True can only be an error.
-        if missing := [name for name in self.entry.required if name not in arguments]:
-            remedy = "Set learning_rate." if missing == [rate_name] else "Write {name: ..., key: value}."
-            raise self.node.error(f"{self.entry.name} needs {' and '.join(missing)}. {remedy}")
-        with blaming(self.node, self.nodes):
-            made = _invoke(self.entry, arguments)
-        if not any(_is_of_kind(made, kind) for kind in self.kinds):
-            raise self.node.error(f"{self.entry.name} returns {show(made)}, which is no {' or '.join(self.kinds)}.")
-        return made
-
-
-def wrap(inner: Any, calls: list[FactoryCall]) -> Any:
-    """`inner` inside each of `calls` that is a wrapper, and followed by each that is a link."""
-    for call in calls:
-        inner = call.make(inner=inner) if "inner" in call.entry.parameters else optax.chain(inner, call.make())
-    return inner
-
-
 @dataclasses.dataclass(frozen=True)
 class CallReader:
-    """`nested` makes a partition inside a group, which inherits from that group. `axes` serves any call without."""
+    """Reads the nodes of one group, or of the top level, into calls.
+
+    `nested` makes a partition inside the group, which inherits from it. `axes` go to each call that has none.
+    """
 
     nested: Callable[[Node], optax.GradientTransformation]
     axes: Node | None = None
@@ -90,10 +46,12 @@ class CallReader:
             if len(links) != 1:
                 raise node.error("A chain needs one list of links. Write {name: chain, transforms: [...]}.")
             return self._chain(node, links[0])
+        if entry.name.rpartition(".")[2] == LOSS_SCALE and entry.source == "optaxext":
+            raise node.error(f"There is one loss, so its scale goes at the top. Write {LOSS_SCALE}: true there.")
         if entry.factory is partition:
             made = self.nested(arguments)
             return FactoryCall(
-                NamedFactory("partition", lambda: made, "transformation", "ours"), ("transformation",), node, {}, {}
+                NamedFactory("partition", lambda: made, "transformation", "optaxext"), ("transformation",), node, {}, {}
             )
         return self.call(entry, ("transformation",), arguments)
 
@@ -102,7 +60,7 @@ class CallReader:
         return self.call(entry, ("schedule",), arguments)
 
     def rule(self, node: Node) -> Any:
-        """A number of micro-batches, a schedule or a `Rule`."""
+        """Reads what closes a window: a number of micro-batches, a schedule or a `Rule`."""
         if not _names_something(node):
             return _values.read_number(node, whole=True)
         entry, arguments = _split(node, ("rule", "schedule"))
@@ -112,41 +70,41 @@ class CallReader:
         return self.schedule(node).make() if _names_something(node) else _values.read_number(node)
 
     def switch(self, key: str, node: Node) -> FactoryCall:
-        """The wrapper or link that `key` names, still without its `inner`."""
+        """Reads the wrapper or link that the key `key` turns on. A wrapper still lacks what it wraps."""
         entry = look_up(node.holding(key), ("transformation",))
-        names = [name for name in entry.parameters if name != "inner"]
-        if "rule" not in names:
-            arguments = _values.switch_arguments(node, key)
-            arguments.fields(names, key, is_open=entry.takes_any_key)
-            return self.call(entry, ("transformation",), arguments)
-        # The rule stands alone, or under `rule`, or beside the accumulator's own options.
+        names = [name for name in entry.parameters if name != entry.inner_name]
+        if "rule" in names:
+            return self._accumulator(entry, key, node, [name for name in names if name != "rule"])
+        if key == "clip_globally" and not isinstance(node.value, dict):
+            call = self.call(entry, ("transformation",), node.holding({}))
+            call.nodes["max_norm"], call.arguments["max_norm"] = node, _values.read_number(node)
+            return call
+        arguments = _values.switch_arguments(node, key)
+        arguments.fields(names, key, is_open=entry.takes_any_key)  # refuses any other key
+        return self.call(entry, ("transformation",), arguments)
+
+    def _accumulator(self, entry: NamedFactory, key: str, node: Node, option_names: list[str]) -> FactoryCall:
+        """The rule stands alone, or under `rule`, or beside the accumulator's own options."""
         options = _values.switch_arguments(node, key) if isinstance(node.value, dict) else node.holding({})
         if isinstance(node.value, dict) and options.get("name") is None:
-            if "rule" not in options.fields(("name", *names), key):
+            if "rule" not in options.fields(("name", "rule", *option_names), key):
                 raise node.error(f"{key} needs a rule. Write {{rule: 8}} or {{name: angle_threshold}}, say.")
             return self.call(entry, ("transformation",), options)
-        names.remove("rule")
-        own = {name: value for name, value in options.value.items() if fold_key(name) in names}
-        call, rule = self.call(entry, ("transformation",), options.holding(own)), options.without(*names)
+        own = {name: value for name, value in options.value.items() if fold_key(name) in option_names}
+        rule = options.without(*option_names)
+        call = self.call(entry, ("transformation",), options.holding(own))
         call.nodes["rule"], call.arguments["rule"] = node, self.rule(rule if rule.value else node)
         return call
 
     def call(self, entry: NamedFactory, kinds: tuple[Kind, ...], node: Node) -> FactoryCall:
-        muon = [name for name, each in entry.parameters.items() if _is_muons_axes(each)]
-        is_muon = bool(muon) and entry.source == "contrib"
-        aliases = {"axes": muon[0]} if is_muon and node.get(muon[0]) is None else {}
-        fields = node.fields(
-            [*entry.parameters, *aliases, *(["matrices"] if is_muon else [])], entry.name, is_open=entry.takes_any_key
-        )
-        nodes = {aliases.get(name, name): child for name, child in fields.items()}
-        takes_axes = (
-            "axes" in entry.parameters and _values.reader_by_type(entry.parameters["axes"]) is _values.read_axes
-        )
-        if self.axes is not None and takes_axes:
+        """Reads the arguments of `entry` from `node`."""
+        nodes = _argument_nodes(entry, node)
+        axes = entry.parameters.get("axes")
+        if self.axes is not None and axes is not None and _values.reader_by_type(axes) is _values.read_axes:
             nodes.setdefault("axes", self.axes)
-        arguments = (
-            {muon[0]: self._muons_matrices(nodes.pop(muon[0], None), nodes.pop("matrices", None))} if is_muon else {}
-        )
+        arguments = {}
+        if (numbers := _muons_parameter(entry)) is not None:
+            arguments[numbers] = self._muons_matrices(nodes.pop(numbers, None), nodes.pop("matrices", None))
         is_schedule = "transformation" not in kinds
         call = FactoryCall(entry, kinds, node, nodes, arguments, _rate_name(entry, nodes, is_schedule))
         for name, child in nodes.items():
@@ -172,7 +130,7 @@ class CallReader:
         return FactoryCall(_CHAIN, ("transformation",), node, {}, {"links": calls})
 
     def argument(self, entry: NamedFactory, name: str, node: Node) -> Any:
-        """The value for one parameter of `entry`, read as its name and annotation ask."""
+        """Reads the value for one parameter of `entry`, as its name and annotation ask."""
         if (parameter := entry.parameters.get(name)) is None:
             return node.value
         accepted = _values.accepted_types(parameter)
@@ -188,25 +146,22 @@ class CallReader:
             return self.schedule(node).make()
         if accepted == {collections.abc.Callable}:
             raise node.mismatch("a schedule")
-        if (
-            entry.source in ("optax", "contrib")
-            and type(node.value) in (int, float)
-            and node.value != parameter.default
-        ):
+        is_new_number = type(node.value) in (int, float) and node.value != parameter.default
+        if is_new_number and entry.source in ("optax", "contrib"):
             _values.check_optax_range(entry.name, name, node)
         # Our own factories list their keywords when they refuse one.
-        value = node.value if entry.source == "ours" and accepted == {str} else _values.read_typed(node, accepted)
+        value = node.value if entry.source == "optaxext" and accepted == {str} else _values.read_typed(node, accepted)
         # Any text that a built-in factory takes is a keyword, such as "cosine".
         return value.lower() if isinstance(value, str) and entry.source != "registered" else value
 
     def _reader_by_name(self, entry: NamedFactory, name: str) -> Callable[[Node], Any] | None:
-        """A registered factory may mean something else by these names."""
+        """Finds the reader for a parameter that is known by its name. A registered factory may mean anything by it."""
         if entry.source == "registered":
             return None
         if name.endswith("mask"):
-            return _values.read_mask if entry.source == "ours" else _values.read_optax_mask
+            return _values.read_mask if entry.source == "optaxext" else _values.read_optax_mask
         if "dtype" in name:
-            return lambda node: _values.read_dtype(node, jnp.number if entry.source == "ours" else jnp.floating)
+            return lambda node: _values.read_dtype(node, jnp.number if entry.source == "optaxext" else jnp.floating)
         readers: dict[str, Callable[[Node], Any]] = {
             "axis_name": _values.read_axis_name,
             "boundaries": lambda node: [_values.read_number(each, whole=True) for each in node.elements()],
@@ -218,11 +173,24 @@ class CallReader:
         return readers.get(name)
 
 
-def takes_schedule(call: FactoryCall) -> bool:
-    """Whether the rate of `call` may itself be a schedule."""
-    parameter = call.entry.parameters.get(call.rate_name or "")
-    accepted = set() if parameter is None else _values.accepted_types(parameter)
-    return not accepted or collections.abc.Callable in accepted
+def _argument_nodes(entry: NamedFactory, node: Node) -> dict[str, Node]:
+    """Maps each parameter of `entry` that `node` gives to its value. Some may be written under another name."""
+    keys, aliases = list(entry.parameters), {}
+    if entry.inner_name == "tx" and node.get("tx") is None:
+        aliases["inner"] = "tx"
+    if (numbers := _muons_parameter(entry)) is not None:
+        keys.append("matrices")
+        if node.get(numbers) is None:
+            aliases["axes"] = numbers
+    fields = node.fields([*keys, *aliases], entry.name, is_open=entry.takes_any_key)
+    return {aliases.get(name, name): child for name, child in fields.items()}
+
+
+def _muons_parameter(entry: NamedFactory) -> str | None:
+    """Finds the parameter through which Optax's Muon takes its dimension numbers."""
+    if entry.source != "contrib":
+        return None
+    return next((name for name, each in entry.parameters.items() if _is_muons_axes(each)), None)
 
 
 def _is_muons_axes(parameter: inspect.Parameter) -> bool:
@@ -230,7 +198,7 @@ def _is_muons_axes(parameter: inspect.Parameter) -> bool:
 
 
 def _split(node: Node, kinds: tuple[Kind, ...]) -> tuple[NamedFactory, Node]:
-    """What `node` names, and its arguments."""
+    """Finds the factory that `node` names, and returns it with the node of its arguments."""
     if isinstance(node.value, str):
         return look_up(node, kinds), node.holding({})
     keys = node.entries("a name, or a mapping with a name and arguments")
@@ -263,14 +231,17 @@ def _advice_without_name(keys: Collection[str], kinds: tuple[Kind, ...]) -> str:
 
 
 def _names_something(node: Node, *, strictly: bool = False) -> bool:
-    """Text that starts like a number is a mistyped number. `strictly` leaves any unknown text to the caller."""
+    """Whether `node` names a factory, rightly or not. With `strictly`, text must be a known name.
+
+    Text that starts like a number is a mistyped number.
+    """
     if isinstance(node.value, str):
         return find(node.value) is not None or (not strictly and node.value[:1].isalpha())
     return isinstance(node.value, dict)
 
 
 def _rate_name(entry: NamedFactory, given: Collection[str], is_schedule: bool) -> str | None:
-    """The argument through which `entry` takes a group's rate."""
+    """Finds the argument through which `entry` takes a group's rate."""
     missing = [name for name in entry.required if name not in given]
     if entry.factory is optax.polyak_sgd:
         return "max_learning_rate"
@@ -284,31 +255,5 @@ def _rate_name(entry: NamedFactory, given: Collection[str], is_schedule: bool) -
     return name
 
 
-def _made(value: Any, rate: Any, takers: Collection[FactoryCall]) -> Any:
-    if isinstance(value, list):
-        return [_made(item, rate, takers) for item in value]
-    return value.make(rate, takers) if isinstance(value, FactoryCall) else value
-
-
-def _invoke(entry: NamedFactory, arguments: dict[str, Any]) -> Any:
-    if entry.factory is optax.join_schedules and len(arguments["schedules"]) != len(arguments["boundaries"]) + 1:
-        raise ValueError("boundaries must hold one step fewer than there are schedules. Give each change its step.")
-    positional = [each for each in entry.parameters.values() if each.kind is inspect.Parameter.POSITIONAL_ONLY]
-    first = [arguments.pop(each.name, each.default) for each in positional]
-    return entry.factory(*first, **arguments)
-
-
-def _is_of_kind(made: Any, kind: Kind) -> bool:
-    if kind == "schedule":
-        return callable(made) or isinstance(made, _Cycle)
-    return hasattr(made, "init") and hasattr(made, "update" if kind == "transformation" else "observe")
-
-
-class _Cycle(dict[str, Any]):
-    """One item of `optax.sgdr_schedule`'s list: the arguments of a warmup and cosine decay."""
-
-    __signature__ = inspect.signature(optax.warmup_cosine_decay_schedule)
-
-
 _CHAIN = NamedFactory("chain", lambda links: optax.chain(*links), "transformation", "optax")
-_CYCLE = NamedFactory("a cycle of sgdr_schedule", _Cycle, "schedule", "optax")
+_CYCLE = NamedFactory("a cycle of sgdr_schedule", Cycle, "schedule", "optax")

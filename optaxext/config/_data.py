@@ -45,7 +45,7 @@ class Budget:
 
 
 def plain_copy(config: Any) -> dict[str, Any]:
-    """`config` as fresh dicts, lists and scalars that share nothing, not even where the file had an alias."""
+    """Copies `config` into fresh dicts, lists and scalars that share nothing, not even where the file had an alias."""
     if not is_mapping(config):
         raise ConfigError(f"A config is a mapping with keys such as optimizer and learning_rate, got {show(config)}.")
     return plain_value(config, (), Budget())
@@ -54,7 +54,10 @@ def plain_copy(config: Any) -> dict[str, Any]:
 def plain_value(value: Any, path: KeyPath, budget: Budget) -> Any:
     budget.spend(path=path)
     if isinstance(value, Axes):
-        value = given_fields(value) | ({"role": role} if (role := role_of(value, "", None)) else {})
+        role = role_of(value, "", None)
+        value = given_fields(value)
+        if role:
+            value["role"] = role
     elif isinstance(value, InferredAxes):
         value = {key: with_role(rule, value.roles[key]) if key in value.roles else rule for key, rule in value.items()}
     elif isinstance(value, Paths):
@@ -68,7 +71,7 @@ def plain_value(value: Any, path: KeyPath, budget: Budget) -> Any:
 
 
 def is_mapping(value: Any) -> TypeGuard[Mapping[Any, Any]]:
-    """`ml_collections.ConfigDict` is one in all but name."""
+    """Whether `value` acts as a mapping. `ml_collections.ConfigDict` does, but is not registered as one."""
     return hasattr(type(value), "keys") and hasattr(type(value), "__getitem__")
 
 
@@ -80,8 +83,9 @@ def is_groups(path: KeyPath) -> bool:
 def _plain_mapping(mapping: Mapping[Any, Any], path: KeyPath, budget: Budget) -> dict[str, Any]:
     copy: dict[str, Any] = {}
     # A ConfigDict lists its keys in alphabetical order, but the order of groups decides which one takes a leaf.
-    written = getattr(mapping, "__dict__", {})
-    for key in mapping if "_sort_keys" not in written else written.get("_fields", mapping):
+    attributes = getattr(mapping, "__dict__", {})
+    keys = attributes.get("_fields", mapping) if "_sort_keys" in attributes else mapping
+    for key in keys:
         if not isinstance(key, str | numbers.Integral) or isinstance(key, bool):
             raise ConfigError(f"Keys must be text, got {show(key)}. Pass a string.", path)
         _plain_scalar(str(key), path)  # checks its length

@@ -8,16 +8,17 @@ import optax
 from optaxext._wrappers.partition.groups import Group, require_group
 from optaxext._wrappers.partition.transformation import partition
 from optaxext.config import _rates
-from optaxext.config._calls import ROUNDING, CallReader, FactoryCall, wrap
+from optaxext.config._calls import LOSS_SCALE, ROUNDING, CallReader
 from optaxext.config._data import Budget, plain_value
+from optaxext.config._factory_calls import FactoryCall, wrap
 from optaxext.config._nodes import Node, blaming
 from optaxext.config._registry import NamedFactory, is_name, wrapper_names
 from optaxext.config._values import is_off
 
 Settings = Mapping[str, Node]
 
-_GROUP = NamedFactory("Group", Group, None, "ours")
-_PARTITION = NamedFactory("partition", partition, "transformation", "ours")
+_GROUP = NamedFactory("Group", Group, None, "optaxext")
+_PARTITION = NamedFactory("partition", partition, "transformation", "optaxext")
 _NOT_INHERITED = ("select", "grad_weight")
 INHERITED = (*(key for key in _GROUP.parameters if key not in _NOT_INHERITED), "schedule", "fuse", *ROUNDING)
 PARTITION_KEYS = tuple(_PARTITION.parameters)
@@ -30,31 +31,39 @@ class Partition(NamedTuple):
 
 
 def wrapper_keys() -> list[str]:
-    """The keys that wrap the level where they stand, innermost first."""
-    placed = (*INHERITED, *_NOT_INHERITED, *PARTITION_KEYS, "skip_spikes", "accumulate")
+    """Lists the keys that wrap the level where they stand, innermost first."""
+    innermost = ["clip_globally", "skip_spikes"]
+    placed = (*INHERITED, *_NOT_INHERITED, *PARTITION_KEYS, *innermost, "accumulate", LOSS_SCALE)
     others = [name for name in wrapper_names() if not any(is_name(name, key) for key in placed)]
-    return ["skip_spikes", *others, "accumulate"]
+    return [*innermost, *others, "accumulate"]
 
 
 def read_partition(node: Node, settings: Settings, budget: Budget) -> Partition:
-    """The partition that the keys of one level describe. Without `groups`, there is one."""
-    shared, given = {key: settings[key] for key in INHERITED if key in settings}, _given(settings, PARTITION_KEYS)
-    listed, labels = given.get("groups", node.holding({})), given.get("labels")
-    nodes = listed.entries("a mapping from each group's name to its settings", deeper=1)
-    keys = (*_NOT_INHERITED, *INHERITED, *wrapper_keys())
-    nodes = nodes or {"default": node.holding({})}
-    own = {name: group.fields(keys, "a group") for name, group in nodes.items()}
-    for fields in own.values():
-        plain_value([shared[key].value for key in shared.keys() - fields.keys()], (), budget)
-    _check_alone(node, shared, budget)
-    shared |= _given(settings, ["axes"])  # from the caller of build, so no file can multiply them
-    groups = {name: _read_group(group, shared | own[name], budget) for name, group in nodes.items()}
-    if labels is not None:
-        _check_labels(labels, groups)
-    reader, tree = reader_for(settings, budget), labels.value if labels else None
+    """Makes the partition that the keys of one level describe. Without `groups`, it has one group."""
+    given = _given(settings, PARTITION_KEYS)
+    groups = _read_groups(node, settings, given.get("groups", node.holding({})), budget)
+    labels = None
+    if "labels" in given:
+        _check_labels(given["labels"], groups)
+        labels = given["labels"].value
+    reader = reader_for(settings, budget)
     options = {key: reader.argument(_PARTITION, key, given[key]) for key in given if key not in ("groups", "labels")}
     with blaming(settings.get("groups", node), given):
-        return Partition(partition(groups, labels=tree, **options), groups, tree)
+        return Partition(partition(groups, labels=labels, **options), groups, labels)
+
+
+def _read_groups(node: Node, settings: Settings, listed: Node, budget: Budget) -> dict[str, Group]:
+    nodes = listed.entries("a mapping from each group's name to its settings", deeper=1)
+    if not nodes:
+        nodes = {"default": node.holding({})}
+    inherited = {key: settings[key] for key in INHERITED if key in settings}
+    keys = (*_NOT_INHERITED, *INHERITED, *wrapper_keys())
+    own = {name: group.fields(keys, "a group") for name, group in nodes.items()}
+    for fields in own.values():  # what each group inherits counts towards the limit on a config's size
+        plain_value([inherited[key].value for key in inherited.keys() - fields.keys()], (), budget)
+    _check_alone(node, inherited, budget)
+    inherited |= _given(settings, ["axes"])  # from the caller of build, so no file can multiply them
+    return {name: _read_group(group, inherited | own[name], budget) for name, group in nodes.items()}
 
 
 def reader_for(settings: Settings, budget: Budget) -> CallReader:
@@ -85,7 +94,7 @@ def _read_group(node: Node, settings: Settings, budget: Budget) -> Group:
                 "Let the group's learning_rate and schedule set the rate."
             )
         return _make_group(reader, node, settings, make(rate), None)
-    if callable(rate) and taker.entry.source == "ours":
+    if callable(rate) and taker.entry.source == "optaxext":
         make(rate)  # The group passes on only the schedule's values, but some presets must refuse a schedule.
     return _make_group(reader, node, settings, make, rate)
 
@@ -98,7 +107,7 @@ def _make_group(reader: CallReader, node: Node, settings: Settings, optimizer: A
 
 
 def read_wrappers(reader: CallReader, settings: Settings) -> list[FactoryCall]:
-    """The calls of accumulate(skip_spikes(chain(fuse(inner), rounding))) and the like, innermost first."""
+    """Reads the calls of accumulate(skip_spikes(chain(fuse(inner), rounding))) and the like, innermost first."""
     keys = [key for key in ("fuse", *ROUNDING, *wrapper_keys()) if not is_off(settings.get(key))]
     if all(key in keys for key in ROUNDING):
         raise settings[ROUNDING[1]].error("kahan_summation is on as well, and weights are rounded once. Turn one off.")
@@ -106,7 +115,7 @@ def read_wrappers(reader: CallReader, settings: Settings) -> list[FactoryCall]:
 
 
 def _check_alone(node: Node, settings: Settings, budget: Budget) -> Group:
-    """A frozen group. It reports mistakes in settings that nothing uses, such as those that every group replaces."""
+    """Makes a frozen group, and raises for mistakes in settings that nothing uses, as when each group has its own."""
     reader, given = reader_for(settings, budget), _given(settings, ("learning_rate", "schedule"))
     wrap(optax.identity(), read_wrappers(reader, settings))
     if "optimizer" in settings and not _is_frozen(settings["optimizer"]):

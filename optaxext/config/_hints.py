@@ -15,7 +15,17 @@ import optaxext
 from optaxext import presets, schedules
 from optaxext.config import _foreign_keys
 
-_TOP_LEVEL_KEYS = ("schedule", "clip_norm", "accumulate", "groups", "plateau", "skip_spikes", "fuse", "clock")
+_TOP_LEVEL_KEYS = (
+    "dynamic_loss_scale",
+    "schedule",
+    "clip_norm",
+    "accumulate",
+    "groups",
+    "plateau",
+    "skip_spikes",
+    "fuse",
+    "clock",
+)
 _OPTIMIZERS = ("adafactor", "came", "normuon", "sinkgd")
 _OPTAX_OPTIMIZERS = ("adamw", "sgd", "lion", "rmsprop", "adagrad")
 _OPTAX_SCHEDULES = ("warmup_cosine_decay_schedule", "cosine_decay_schedule", "linear_schedule", "exponential_decay")
@@ -76,12 +86,12 @@ def _hint_for_renamed(key: str, known: Collection[str]) -> str:
 
 def _hint_for_misplaced(key: str, known: Collection[str]) -> str:
     """Finds an argument that was written outside its optimizer or schedule, or a top-level key inside one."""
-    if not _is_level_of_groups(known):
-        return "It goes at the top of the config. " if key in _TOP_LEVEL_KEYS else ""
-    if key in ("select", "grad_weight"):
-        return f"It goes in a group, as groups.NAME.{key}. "
     if key in _TOP_LEVEL_KEYS:
         return "It goes at the top of the config. "
+    if not _is_level_of_groups(known):
+        return ""
+    if key in ("select", "grad_weight"):
+        return f"It goes in a group, as groups.NAME.{key}. "
     optimizers = _taking(key, optaxext, _OPTIMIZERS) + _taking(key, optax, _OPTAX_OPTIMIZERS)
     if optimizers:
         return f"It goes under optimizer, as in optimizer: {{name: {optimizers[0]}, {key}: ...}}. "

@@ -1,4 +1,4 @@
-"""Our `Axes`, as the dimension numbers of Optax's Muon. Without them it leaves every stacked matrix to Adam."""
+"""Turns `Axes` into the dimension numbers of Optax's Muon. Without them it leaves every stacked matrix to Adam."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,8 +19,11 @@ _ROLES = {"reduction_axis": "rows", "output_axis": "cols"}
 def read_dimension_numbers(
     node: Node | None, matrices: Node | None = None, *, is_own: bool = True
 ) -> Callable[[optax.Params], Any]:
-    """From muon's `axes` and `matrices`. Axes that were written for this optimizer choose its matrices themselves."""
-    axes = {} if node is None or node.value is None else read_axes(node.holding(_with_our_roles(node.value)))
+    """Reads muon's `axes` and `matrices` into a function of the parameters.
+
+    `is_own` says that the axes were written for this optimizer. They then choose its matrices themselves.
+    """
+    axes = {} if node is None or node.value is None else read_axes(node.holding(_with_rows_and_cols(node.value)))
     selector = None if matrices is None or matrices.value is None else read_selector(matrices)
     is_chosen_by_axes = is_own and bool(axes) and selector is None
 
@@ -42,14 +45,17 @@ def read_dimension_numbers(
 
 
 def _is_hidden_by(axes: AxesRules, path: str, leaf: Any) -> bool:
-    """As in Optax, a leaf of more than two axes that no rule names goes to Adam."""
+    """Whether `axes` make a leaf one of Muon's.
+
+    As in Optax, a leaf of more than two axes that no rule names goes to Adam.
+    """
     if (role := role_of(axes, path, leaf)) is not None:
         return role == "matrix"
     return rule_for(axes, path, leaf) is not DEFAULT_AXES or leaf.ndim == 2
 
 
 def _of_leaf(axes: AxesRules, path: str, leaf: Any) -> optax.contrib.MuonDimensionNumbers | None:
-    """None leaves the leaf to Adam."""
+    """Finds the dimension numbers of one leaf. None leaves it to Adam."""
     rule, free = rule_for(axes, path, leaf), layout_of(axes, path, leaf).within_layer
     if len(free) < 2 or not rule.factored:
         return None
@@ -63,10 +69,10 @@ def _of_leaf(axes: AxesRules, path: str, leaf: Any) -> optax.contrib.MuonDimensi
     return optax.contrib.MuonDimensionNumbers(*free)
 
 
-def _with_our_roles(value: Any) -> Any:
+def _with_rows_and_cols(value: Any) -> Any:
     if isinstance(value, dict):
-        return {_ROLES.get(key, key): _with_our_roles(item) for key, item in value.items()}
-    return list(map(_with_our_roles, value)) if isinstance(value, list) else value
+        return {_ROLES.get(key, key): _with_rows_and_cols(item) for key, item in value.items()}
+    return list(map(_with_rows_and_cols, value)) if isinstance(value, list) else value
 
 
 def _is_masked(node: Any) -> bool:

@@ -15,10 +15,13 @@ Overrides = str | Iterable[str] | Mapping[str, Any]
 
 _SEGMENT = r"""(?:"[^"]*+"|'[^']*+'|[^.=\[\]"']++)"""
 _PATH = re.compile(rf"{_SEGMENT}(?:\.{_SEGMENT}|\[\d+\])*+")
+_BARE_NUMBERS = {"accumulate": "rule", "clip_globally": "max_norm"}  # the argument that a number stands for
 _FORM = "Write path=value, as in groups.embed.learning_rate=3e-4."
 
 
 class Applied(NamedTuple):
+    """An override, and the path that it changed. The path is empty until the override has been understood."""
+
     text: str
     path: KeyPath
 
@@ -26,43 +29,56 @@ class Applied(NamedTuple):
 def apply_overrides(config: dict[str, Any], overrides: Overrides | None, applied: list[Applied]) -> None:
     """Changes `config` in place, in order. Each change is added to `applied` before it can fail."""
     known = _group_names(config)
-    for text, given in _listed(overrides):
-        applied.append(Applied(text, ()))
-        keys, value = _parse(text, given)
+    for text in _texts(overrides):
+        applied.append(Applied(str(text), ()))
+        keys, rest = _split_path(str(text))
+        if not is_mapping(overrides):
+            value = _read_value(rest)
+        elif rest:
+            raise ConfigError(_FORM)
+        else:
+            value = overrides[text]
         holder, path = _descend(config, keys)
-        applied[-1] = Applied(text, path)
+        applied[-1] = Applied(str(text), path)
         holder[path[-1]] = plain_value(value, path, Budget())
     _refuse_misspelled_groups(config, known, applied)
 
 
-def _listed(overrides: Overrides | None) -> list[tuple[str, list[Any]]]:
-    """Each override's text, with its value in a list if that is given apart."""
+def _texts(overrides: Overrides | None) -> list[Any]:
+    """Lists the overrides, or only their paths if they are a mapping."""
+    if overrides is None:
+        return []
     if is_mapping(overrides):
-        return [(str(key), [overrides[key]]) for key in overrides]
-    listed = [overrides] if isinstance(overrides, str) else () if overrides is None else overrides
-    texts = list(listed) if isinstance(listed, Iterable) else [listed]
+        return list(overrides)
+    is_several = isinstance(overrides, Iterable) and not isinstance(overrides, str)
+    texts = list(overrides) if is_several else [overrides]
     if not all(isinstance(text, str) for text in texts):
         raise ConfigError(f"overrides must be strings or a mapping from path to value, got {show(overrides)}. {_FORM}")
-    return [(text, []) for text in texts]
+    return texts
 
 
-def _parse(text: str, given: list[Any]) -> tuple[list[str], Any]:
+def _split_path(text: str) -> tuple[list[str], str]:
+    """Reads the keys of the path that `text` starts with, and returns them with the rest of it."""
     found = _PATH.match(text)
-    rest = text[found.end() :].strip() if found else ""
-    if found is None or (rest if given else not rest.startswith("=") or rest == "="):
+    if found is None:
         raise ConfigError(_FORM)
     keys = [key[1:-1] if key[0] in "\"'" else key.strip() for key in re.findall(_SEGMENT, found[0])]
     if len(keys) > MAX_DEPTH:
         raise ConfigError(TOO_DEEP)
-    if given:
-        return keys, given[0]
+    return keys, text[found.end() :].strip()
+
+
+def _read_value(rest: str) -> Any:
+    """Reads what follows the path: an equals sign, and a value in YAML."""
     written = rest[1:].strip()
+    if not (rest.startswith("=") and written):
+        raise ConfigError(_FORM)
     # The shell has taken the quotes from a glob, and YAML would see an alias.
-    return keys, written if written.startswith("*") else parse_yaml(written).data
+    return written if written.startswith("*") else parse_yaml(written).data
 
 
 def _descend(config: dict[str, Any], keys: list[str]) -> tuple[Any, KeyPath]:
-    """The container of the last key, made if need be, and the path as the config spells it."""
+    """Finds or makes the container of the last key, and returns it with the path as the config spells it."""
     holder: Any = config
     path: KeyPath = ()
     for key in keys[:-1]:
@@ -83,7 +99,7 @@ def _slot(holder: Any, key: str, path: KeyPath) -> str | int:
 
 
 def _implied(config: dict[str, Any], path: KeyPath) -> Any:
-    """What an absent key stands for, so that an override can change one part of it."""
+    """Returns what an absent key stands for, so that an override can change one part of it."""
     first, last = fold_key(str(path[0])), fold_key(str(path[-1]))
     is_inherited = len(path) == 3 and first == "groups" and last in INHERITED
     if is_inherited and (inherited := Node(config).get(last)) is not None:
@@ -94,15 +110,15 @@ def _implied(config: dict[str, Any], path: KeyPath) -> Any:
 
 
 def _opened(node: Node) -> Any:
-    """The long form of a value, which has room for more keys."""
+    """Writes a value in its long form, to which keys can be added."""
     if isinstance(node.value, dict | list):
         return node.value
     if node.value is None or isinstance(node.value, bool):
         return {}
     if isinstance(node.value, str):
         return {"name": node.value}
-    if fold_key(str(node.path[-1])) == "accumulate":
-        return {"rule": node.value}
+    if argument := _BARE_NUMBERS.get(fold_key(str(node.path[-1]))):
+        return {argument: node.value}
     raise node.error(f"This is the number {node.value}, which has no keys. Override it whole.")
 
 

@@ -12,7 +12,8 @@ import optax
 from optaxext import schedules
 from optaxext._optimizers.adafactor import adafactor
 from optaxext._tree.checks import check_rate
-from optaxext.config._calls import CallReader, FactoryCall, takes_schedule
+from optaxext.config._calls import CallReader
+from optaxext.config._factory_calls import FactoryCall, takes_schedule
 from optaxext.config._nodes import ConfigError, Node, blaming, show, show_path
 
 _ANY_RATE = 1e-3
@@ -60,7 +61,7 @@ def read_rate(reader: CallReader, node: Node) -> Any:
 def shapes_its_own_rate(taker: FactoryCall) -> bool:
     """Whether one of our optimizers has a schedule of its own, so that only it can report the rate."""
     is_given = any(taker.arguments.get(key) is not None for key in ("total_steps", "schedule"))
-    return is_given and taker.entry.source == "ours"
+    return is_given and taker.entry.source == "optaxext"
 
 
 def try_out(call: FactoryCall) -> None:

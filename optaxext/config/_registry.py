@@ -15,7 +15,7 @@ from optaxext.config._hints import hint_for_name
 from optaxext.config._nodes import Node, show
 
 Kind = Literal["transformation", "schedule", "rule"]
-Source = Literal["ours", "optax", "contrib", "registered"]
+Source = Literal["optaxext", "optax", "contrib", "registered"]
 
 # This never grows: a user may have registered a name before we took it, and theirs then wins.
 _RESERVED = re.compile(
@@ -51,6 +51,13 @@ class NamedFactory:
     def parameters(self) -> dict[str, inspect.Parameter]:
         named = self.signature.parameters.items()
         return {name: each for name, each in named if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
+
+    @property
+    def inner_name(self) -> str | None:
+        """The parameter through which a wrapper takes what it wraps. It is None for any other factory."""
+        if "inner" in self.parameters:
+            return "inner"
+        return "tx" if self.source == "optaxext" and "tx" in self.parameters else None
 
     @property
     def takes_any_key(self) -> bool:
@@ -89,14 +96,14 @@ def register(name: str, factory: Callable[..., Any]) -> None:
     if not callable(factory):
         raise ValueError(f"factory must be a function or a class, got {show(factory)}. Pass the one that makes it.")
     taken = _built_in().get(_fold(name), NamedFactory(name, factory, None, "registered"))
-    bare = taken.name.rpartition(".")[2] if taken.source == "ours" else name
+    bare = taken.name.rpartition(".")[2] if taken.source == "optaxext" else name
     if taken.source == "optax" or _RESERVED.fullmatch(_fold(bare)):
         raise ValueError(f"The name {name!r} is built in, and configs rely on its meaning. Choose another.")
     _registered[_fold(name)] = NamedFactory(name, factory, None, "registered")
 
 
 def look_up(node: Node, kinds: tuple[Kind, ...]) -> NamedFactory:
-    """The entry that `node` names, which must be of one of these kinds."""
+    """Finds the factory that `node` names, which must be of one of these kinds."""
     if not isinstance(node.value, str):
         raise node.mismatch("a name")
     entry = find(node.value)
@@ -106,7 +113,7 @@ def look_up(node: Node, kinds: tuple[Kind, ...]) -> NamedFactory:
         nearest = hint_for_name(node.value, [*names, "frozen"] if "transformation" in kinds else names)
         raise node.error(
             f"Unknown {wanted} {show(node.value)}. {nearest}"
-            "A name is one of ours, one of Optax's, or one given to config.register; never an import path."
+            "A name is one of optaxext's, one of Optax's, or one given to config.register; never an import path."
         )
     if entry.kind not in (*kinds, None):
         raise node.error(f"{entry.name} is a {entry.kind}, and no {wanted}. Name one of those here.")
@@ -118,9 +125,12 @@ def find(name: str) -> NamedFactory | None:
 
 
 def wrapper_names() -> list[str]:
-    """Our factories and the registered ones that take an `inner` optimizer, in alphabetical order."""
-    entries = (each for each in (_built_in() | _registered).values() if each.source in ("ours", "registered"))
-    return sorted(each.name for each in entries if "." not in each.name and "inner" in each.parameters)
+    """Lists the wrappers of optaxext and the registered ones, in alphabetical order."""
+    names = []
+    for entry in (_built_in() | _registered).values():
+        if entry.source in ("optaxext", "registered") and "." not in entry.name and entry.inner_name:
+            names.append(entry.name)
+    return sorted(names)
 
 
 def is_name(value: Any, name: str) -> bool:
@@ -134,33 +144,47 @@ def _fold(name: str) -> str:
 
 @functools.cache
 def _built_in() -> dict[str, NamedFactory]:
-    """Each entry under its bare name, unless an earlier one has that, and under each prefix."""
+    """Lists each factory under each prefix, and under its bare name unless an earlier one has that."""
     modules: list[tuple[Any, Source, list[str]]] = [
-        (optaxext, "ours", ["ox.", "optaxext."]),
-        (optaxext.presets, "ours", ["presets.", "ox.presets.", "optaxext.presets."]),
-        (optaxext.schedules, "ours", ["schedules.", "ox.schedules.", "optaxext.schedules."]),
+        (optaxext, "optaxext", ["ox.", "optaxext."]),
+        (optaxext.presets, "optaxext", ["presets.", "ox.presets.", "optaxext.presets."]),
+        (optaxext.schedules, "optaxext", ["schedules.", "ox.schedules.", "optaxext.schedules."]),
         (optax, "optax", ["optax."]),
         (optax.contrib, "contrib", ["contrib.", "optax.contrib."]),
     ]
     entries: dict[str, NamedFactory] = {}
     for module, source, prefixes in modules:
         for name, factory, kind in _factories(module, source):
-            is_schedule = kind == "schedule" and source != "ours"
-            for prefix in ("", *prefixes, *["optax.schedules."] * is_schedule):
-                for spelling in (prefix + name, prefix + name.removesuffix("_schedule" * is_schedule)):
-                    entries.setdefault(_fold(spelling), NamedFactory(spelling, factory, kind, source))
+            for spelling in _spellings(name, prefixes, is_optax_schedule=kind == "schedule" and source != "optaxext"):
+                entries.setdefault(_fold(spelling), NamedFactory(spelling, factory, kind, source))
     return entries
 
 
+def _spellings(name: str, prefixes: list[str], *, is_optax_schedule: bool) -> Iterator[str]:
+    """Optax's schedules may also go without their suffix, as cosine_decay does."""
+    names = [name]
+    if is_optax_schedule:
+        names.append(name.removesuffix("_schedule"))
+        prefixes = [*prefixes, "optax.schedules."]
+    for prefix in ("", *prefixes):
+        for each in names:
+            yield prefix + each
+
+
 def _factories(module: Any, source: Source) -> Iterator[tuple[str, Any, Kind]]:
-    is_ours = source == "ours"
-    for name in module.__all__ if is_ours else [name for name in vars(module) if not _NEEDS_CODE.match(name)]:
+    """Finds the factories in `module`, and tells their kinds by what they return."""
+    is_optaxext = source == "optaxext"
+    names = module.__all__ if is_optaxext else [name for name in vars(module) if not _NEEDS_CODE.match(name)]
+    for name in names:
         thing = getattr(module, name)
-        if is_ours and hasattr(thing, "observe") and thing is not optaxext.Rule:
+        if is_optaxext and hasattr(thing, "observe") and thing is not optaxext.Rule:
             yield re.sub(r"(?<=.)(?=[A-Z])", "_", name).lower(), thing, "rule"
-        elif (inspect.isfunction(thing) or isinstance(thing, functools.partial)) and not name.startswith("_"):
-            returns = inspect.signature(thing).return_annotation
-            if "GradientTransformation" in str(returns) or name in _UNANNOTATED_IN_OPTAX:
-                yield name, thing, "transformation"
-            elif returns == optax.Schedule if is_ours else name in vars(optax.schedules):
-                yield name, thing, "schedule"
+            continue
+        if name.startswith("_") or not (inspect.isfunction(thing) or isinstance(thing, functools.partial)):
+            continue
+        returns = inspect.signature(thing).return_annotation
+        is_schedule = returns == optax.Schedule if is_optaxext else name in vars(optax.schedules)
+        if "GradientTransformation" in str(returns) or name in _UNANNOTATED_IN_OPTAX:
+            yield name, thing, "transformation"
+        elif is_schedule:
+            yield name, thing, "schedule"

@@ -28,7 +28,7 @@ _NOT_NEGATIVE = re.compile(r"eps.*|weight_decay.*|\w+_(steps|value)|value")
 
 
 def accepted_types(parameter: inspect.Parameter) -> set[Any]:
-    """The classes that the annotation, or failing that the default, allows. Empty means anything."""
+    """Lists the classes that the annotation allows, or failing that the default. An empty set allows anything."""
     accepted = _alternatives(parameter.annotation)
     if isinstance(parameter.default, bool):
         return {bool} | accepted & {types.NoneType}
@@ -40,7 +40,7 @@ def accepted_types(parameter: inspect.Parameter) -> set[Any]:
 
 
 def reader_by_type(parameter: inspect.Parameter) -> Callable[[Node], Any] | None:
-    """How to read a selector, `Axes`, or another of our classes of settings, if `parameter` takes one."""
+    """Finds the reader for a parameter that takes a selector, `Axes`, or other settings such as `Plateau`."""
     kinds = _alternatives(parameter.annotation) | {type(parameter.default)}
     if re.search(r"\bSelector\b|re\.Pattern\[str\] \|", str(parameter.annotation)):
         return lambda node: read_selector(node, takes_axis="tuple" in str(parameter.annotation))
@@ -53,14 +53,16 @@ def reader_by_type(parameter: inspect.Parameter) -> Callable[[Node], Any] | None
 
 
 def read_typed(node: Node, accepted: set[Any]) -> Any:
-    """The value of `node`, which must be of one of the `accepted` classes."""
+    """Reads the value of `node`, which must be of one of the `accepted` classes."""
     value = node.value
     takes_number = bool(accepted & {int, float})
     takes_list = any(issubclass(each, collections.abc.Iterable) for each in accepted if _is_container(each))
     if not (takes_number or takes_list or accepted & {bool, str}):
         return value
-    if value is None and (types.NoneType in accepted or str in accepted):
-        return None if types.NoneType in accepted else "none"
+    if value is None and types.NoneType in accepted:
+        return None
+    if value is None and str in accepted:
+        return "none"  # the keyword, which was read as null
     if isinstance(value, list | dict) and takes_list:
         return value
     if isinstance(value, str) and str in accepted:
@@ -124,7 +126,7 @@ def check_optax_range(owner: str, name: str, node: Node) -> None:
 
 
 def read_selector(node: Node, *, takes_axis: bool = False) -> Any:
-    """With `takes_axis`, a list may hold whole numbers too, as in ["blocks/**", 0]."""
+    """Reads a selector. With `takes_axis`, a list may hold whole numbers too, as in ["blocks/**", 0]."""
     if isinstance(node.value, list) and node.value:
         return tuple(read_selector(part, takes_axis=takes_axis) for part in node.elements())
     if takes_axis and type(node.value) is int:
@@ -140,13 +142,13 @@ def read_selector(node: Node, *, takes_axis: bool = False) -> Any:
 
 
 def read_mask(node: Node) -> Any:
-    """A selector, or a tree of booleans."""
+    """Reads a mask, which is a selector or a tree of booleans."""
     flags = Leaves.of(node.value).nodes.values()
     return node.value if flags and all(isinstance(flag, bool) for flag in flags) else read_selector(node)
 
 
 def read_optax_mask(node: Node) -> Any:
-    """The same, as the function from parameters to booleans that Optax takes."""
+    """Reads a mask into the function from parameters to booleans that Optax takes."""
     mask = read_mask(node)
 
     def flags(params: optax.Params) -> Any:
@@ -160,13 +162,13 @@ def read_optax_mask(node: Node) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class GivenAxes:
-    """The argument of `build`, which needs no reading."""
+    """Holds the `axes` that were passed to `build`, which need no reading."""
 
     rules: AxesRules
 
 
 def read_axes(node: Node) -> AxesRules:
-    """One `Axes`; or rules, as a mapping from glob to `Axes` or as a list of `Axes` that each have a `select`."""
+    """Reads one `Axes`, a mapping from glob to `Axes`, or a list of `Axes` that each have a `select`."""
     if isinstance(node.value, GivenAxes):
         return node.value.rules
     if isinstance(node.value, list):
@@ -184,7 +186,7 @@ def read_axes(node: Node) -> AxesRules:
 
 
 def _read_rule(node: Node) -> Axes:
-    """One that came from `infer_axes` has its leaf's role too."""
+    """Reads the `Axes` of one rule. If it came from `infer_axes`, it has its leaf's role too."""
     if (role := node.get("role")) is None:
         return read_settings(node, Axes)
     if role.value not in ROLES:
@@ -193,7 +195,7 @@ def _read_rule(node: Node) -> Axes:
 
 
 def read_settings(node: Node, kind: type) -> Any:
-    """An instance of a class that checks its own arguments, at a key that implies the class."""
+    """Makes an instance of `kind`, a class that checks its own arguments, at a key that implies the class."""
     arguments = switch_arguments(node, kind.__name__).fields(list(inspect.signature(kind).parameters), kind.__name__)
     with blaming(node, arguments):
         return kind(**{name: argument.value for name, argument in arguments.items()})
@@ -204,7 +206,7 @@ def is_off(node: Node | None) -> bool:
 
 
 def switch_arguments(node: Node, name: str) -> Node:
-    """The arguments at a key that implies `name`: `true` and the name itself stand for the defaults."""
+    """Returns the arguments at a key that implies `name`. Both `true` and the name itself stand for the defaults."""
     if node.value is True or is_name(node.value, name):
         return node.holding({})
     if not isinstance(node.value, dict):
