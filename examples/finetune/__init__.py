@@ -1,1 +1,1 @@
-"""A full fine-tune of a pretrained language model under a memory limit: python -m examples.finetune"""
+"""A fine-tune of a pretrained language model under a memory limit: python -m examples.finetune"""

@@ -8,41 +8,54 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from examples.finetune.pretrained import Config
 
 
-def loss(params: Any, batch: jax.Array, config: Config) -> jax.Array:
-    """The mean cross-entropy of each next token."""
-    return optax.softmax_cross_entropy_with_integer_labels(logits(params, batch[:, :-1], config), batch[:, 1:]).mean()
+def logits(params: Any, tokens: jax.Array, config: Config, documents: jax.Array | None = None) -> jax.Array:
+    return head(params, features(params, tokens, config, documents))
 
 
-def logits(params: Any, tokens: jax.Array, config: Config) -> jax.Array:
+def features(params: Any, tokens: jax.Array, config: Config, documents: jax.Array | None = None) -> jax.Array:
+    """A token sees those before it, within its own document. Rotary positions are relative, so they need no restart."""
+    is_visible = jnp.tri(tokens.shape[1], dtype=bool)
+    if documents is not None:
+        is_visible &= documents[:, None, :, None] == documents[:, None, None, :]
     x = params["embed_tokens"][tokens]
-    x, _ = jax.lax.scan(lambda x, weights: (layer(weights, x, config), None), x, params["layers"])
-    return rms_norm(x, params["norm"], config) @ params.get("lm_head", params["embed_tokens"]).T
+    x, _ = jax.lax.scan(lambda x, weights: (layer(weights, x, is_visible, config), None), x, params["layers"])
+    return rms_norm(x, params["norm"], config)
 
 
-def layer(weights: Any, x: jax.Array, config: Config) -> jax.Array:
-    x += attention(weights, rms_norm(x, weights["input_layernorm"], config), config)
+def head(params: Any, x: jax.Array) -> jax.Array:
+    return x @ params.get("lm_head", params["embed_tokens"]).T
+
+
+def layer(weights: Any, x: jax.Array, is_visible: jax.Array, config: Config) -> jax.Array:
+    x += attention(weights, rms_norm(x, weights["input_layernorm"], config), is_visible, config)
     normed = rms_norm(x, weights["post_attention_layernorm"], config)
-    hidden = jax.nn.silu(normed @ weights["gate_proj"].T) * (normed @ weights["up_proj"].T)
-    return x + hidden @ weights["down_proj"].T
+    hidden = jax.nn.silu(linear(weights, "gate_proj", normed)) * linear(weights, "up_proj", normed)
+    return x + linear(weights, "down_proj", hidden)
 
 
-def attention(weights: Any, x: jax.Array, config: Config) -> jax.Array:
+def attention(weights: Any, x: jax.Array, is_visible: jax.Array, config: Config) -> jax.Array:
     batch, length, _ = x.shape
 
     def heads(name: str) -> jax.Array:
-        return (x @ weights[name].T).reshape(batch, length, -1, config.head_width).swapaxes(1, 2)
+        return linear(weights, name, x).reshape(batch, length, -1, config.head_width).swapaxes(1, 2)
 
     query, key, value = rotate(heads("q_proj"), config), rotate(heads("k_proj"), config), heads("v_proj")
     group = query.shape[1] // key.shape[1]  # so many query heads share a key and a value
     scores = query @ jnp.repeat(key, group, 1).mT * config.head_width**-0.5
-    shares = jax.nn.softmax(jnp.where(jnp.tri(length, dtype=bool), scores, -jnp.inf))
-    mixed = shares @ jnp.repeat(value, group, 1)
-    return mixed.swapaxes(1, 2).reshape(batch, length, -1) @ weights["o_proj"].T
+    mixed = jax.nn.softmax(jnp.where(is_visible, scores, -jnp.inf)) @ jnp.repeat(value, group, 1)
+    return linear(weights, "o_proj", mixed.swapaxes(1, 2).reshape(batch, length, -1))
+
+
+def linear(weights: Any, name: str, x: jax.Array) -> jax.Array:
+    """Multiplies by the matrix `name`, and adds its LoRA adapter if it has one."""
+    y = x @ weights[name].T
+    if adapter := weights.get("lora", {}).get(name):
+        y += x @ adapter["a"].T @ adapter["b"].T
+    return y
 
 
 def rotate(x: jax.Array, config: Config) -> jax.Array:
