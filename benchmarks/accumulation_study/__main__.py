@@ -19,7 +19,7 @@ PICTURE = Path(__file__).parents[2] / "docs" / "images" / "accumulation.png"
 
 def main(arguments: list[str] | None = None) -> None:
     args = study.study_parser(__doc__).parse_args(arguments)
-    plan, journal = QUICK if args.quick else Plan(), study.destination(args, study.RESULTS / "accumulation_runs.json")
+    plan, journal = QUICK if args.quick else Plan(), study.journal_path(args, "accumulation")
     lab = Lab(CANDIDATES, load_text(), journal, plan.held_out_rows)
     cases = [measure_case(lab, plan, optimizer, task) for optimizer in plan.optimizers for task in plan.tasks]
     for case in cases:

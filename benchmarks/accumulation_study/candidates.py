@@ -15,9 +15,12 @@ FIXED = "fixed"
 # With each, where the search for its rate starts.
 OPTIMIZERS = {"adafactor": (ox.adafactor, 3e-2), "normuon": (normuon, 5e-3)}
 
-# Each is made from the schedule. The settings were chosen on the tuning seed.
+# Each is made from the schedule. Settings that are not defaults were chosen on the tuning seed.
 RULES: dict[str, Callable[[optax.Schedule], Any]] = {
     "AngleThreshold(25)": lambda _: ox.AngleThreshold(25.0),
+    "GradientDirection()": lambda _: ox.GradientDirection(),
+    "GradientDirection(alpha=1)": lambda _: ox.GradientDirection(alpha=1.0),
+    "NoiseScale()": lambda _: ox.NoiseScale(),
     "Seesaw(base=3)": lambda rate: ox.Seesaw(rate, base=3),
 }
 # Seesaw reads no gradient, so it cannot meet the target.

@@ -4,28 +4,31 @@ from typing import NamedTuple
 
 
 class Contender(NamedTuple):
-    """`optimizer` is "adamw" or "adafactor". Those that share it share a rate."""
-
     framework: str
-    optimizer: str
+    optimizer: str = "adafactor"
     clip: str = "global"
-    is_chunked: bool = False
     limit: str | None = None
+    lora_rank: int | None = None
 
 
-OURS, ROOMY = "optaxext, limit 850MiB", "optaxext, limit 1GiB"
-HISTORY = "optaxext, limit 1GiB, clip_by_history"
-ADAMW, REMAT = "Optax AdamW, remat", "Optax Adafactor, remat"
-EXPERT, TORCH = "Optax Adafactor, remat, chunked loss", "PyTorch Adafactor, checkpointing, chunked loss"
+UNCLIPPED, CLIPPED = "optaxext, no clip, 900 MiB", "optaxext, 1.5 GiB"
+TIGHT, LORA = "optaxext, 1 GiB", "optaxext, LoRA, 1 GiB"
+ADAMW, EXPERT, TORCH = "Optax AdamW", "Optax Adafactor", "PyTorch Adafactor"
 
 CONTENDERS = {
-    OURS: Contender("optaxext", "adafactor", limit="850MiB"),
-    ROOMY: Contender("optaxext", "adafactor", limit="1GiB"),
-    HISTORY: Contender("optaxext", "adafactor", clip="history", limit="1GiB"),
+    UNCLIPPED: Contender("optaxext", clip="none", limit="900MiB"),
+    CLIPPED: Contender("optaxext", limit="1.5GiB"),
+    TIGHT: Contender("optaxext", limit="1GiB"),
+    LORA: Contender("optaxext", limit="1GiB", lora_rank=16),
     ADAMW: Contender("optax", "adamw"),
-    REMAT: Contender("optax", "adafactor"),
-    EXPERT: Contender("optax", "adafactor", is_chunked=True),
-    TORCH: Contender("torch", "adafactor", is_chunked=True),
+    EXPERT: Contender("optax"),
+    TORCH: Contender("torch"),
 }
-SHORT_NAMES = dict(zip(("ours", "roomy", "history", "adamw", "remat", "expert", "torch"), CONTENDERS, strict=True))
-CHUNK = 256  # tokens whose logits exist at once in a chunked loss
+CHUNK = 256  # tokens whose logits exist at once in a peer's chunked loss
+
+# glibc's settings, as environment variables. By default it keeps freed blocks of up to 32 MiB, and unmaps larger ones.
+MALLOC = {
+    "default": {},
+    "keep": {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40), "MALLOC_ARENA_MAX": "1"},
+    "return": {"MALLOC_MMAP_THRESHOLD_": str(2**20)},
+}

@@ -1,29 +1,38 @@
-"""The README's picture: memory, time and loss of the fine-tune, side by side."""
+"""The fine-tune's pictures: speed against memory, and the loss along a longer run."""
 
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from matplotlib.figure import Figure
 
 
 def draw(recorded: Mapping[str, Any]) -> Figure:
     plan, results = recorded["plan"], recorded["contenders"]
-    panels = {
-        "Peak memory, net, MiB": ([own["net_bytes"] / 2**20 for own in results.values()], "{:,.0f}"),
-        "Seconds a step": ([own["median_step_seconds"] for own in results.values()], "{:.0f}"),
-        "Held-out loss": ([own["loss"] for own in results.values()], "{:.3f}"),
-    }
-    figure = Figure(figsize=(10, 2.8), layout="constrained")
+    figure = Figure(figsize=(7.5, 3.9), layout="constrained")
+    panel = figure.subplots()
+    for name, own in results.items():
+        point = own["net_bytes"] / 2**30, plan["length"] / own["seconds"]
+        color = "C0" if name.startswith("optaxext") else "dimgray"
+        panel.plot(*point, "o", color=color, markersize=8)
+        panel.annotate(name, point, (7, 0), textcoords="offset points", va="center", color=color, fontsize="small")
+    right, top = 1.25 * panel.get_xlim()[1], 1.1 * panel.get_ylim()[1]
     model = plan["model"].split("/")[-1]
-    figure.suptitle(f"{model}, {plan['steps']} steps of {plan['length']:,} tokens on a CPU. Less is better.")
-    colors = ["C0" if name.startswith("optaxext") else "darkgray" for name in results]
-    for panel, (title, (values, form)) in zip(figure.subplots(1, 3, sharey=True), panels.items(), strict=True):
-        panel.bar_label(panel.barh(list(results), values, color=colors), fmt=form, padding=3)
-        panel.set(xlabel=title, xticks=[], xlim=(0, 1.3 * max(values)), ylim=(len(results) - 0.4, -0.6))
-        panel.spines[["top", "right", "bottom"]].set_visible(False)
-    # PyTorch's peak depends much on the allocator, so its best is shown too.
-    lean, row = recorded["noise"]["net_bytes"] / 2**20, list(results).index(recorded["noise"]["contender"])
-    figure.axes[0].barh(row, lean, color="dimgray")
-    figure.axes[0].text(lean / 2, row, f"{lean:,.0f}*", color="white", ha="center", va="center")
-    figure.text(0.01, 0.02, "* with malloc set to give freed arrays back at once", fontsize="small")
+    panel.set(xlim=(0, right), ylim=(0, top), xlabel="Net peak memory of the process, GiB", ylabel="Tokens a second")
+    panel.set_title(f"Fine-tuning {model} on two CPU cores. Up and left is better.", fontsize="medium")
+    panel.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
+def draw_curves(recorded: Mapping[str, Any]) -> Figure:
+    """Draws each optimizer's mean over the seeds, with their range."""
+    figure = Figure(figsize=(7.5, 3.4), layout="constrained")
+    panel = figure.subplots()
+    for (name, own), color in zip(recorded["optimizers"].items(), ["C0", "dimgray"], strict=True):
+        steps, losses = np.moveaxis(own["curves"], -1, 0)
+        panel.plot(steps[0], losses.mean(0), "o-", color=color, label=f"{name}, rate {own['rate']:.0e}")
+        panel.fill_between(steps[0], losses.min(0), losses.max(0), color=color, alpha=0.2, linewidth=0)
+    panel.set(xlabel=f"Steps of {recorded['plan']['length']} tokens", ylabel="Held-out loss")
+    panel.spines[["top", "right"]].set_visible(False)
+    panel.legend(frameon=False)
     return figure
