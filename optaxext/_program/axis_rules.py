@@ -251,6 +251,17 @@ def _run_ragged_dot(op: Op, axes: AxisMapping, block: Block, arguments: Sequence
     return _run_product(op, axes, block, [rows, matrices, sizes])
 
 
+def _run_scatter(op: Op, axes: AxisMapping, block: Block, arguments: Sequence[Any]) -> Sequence[Any]:
+    """A block of the updates gives a partial sum. The table's own entries count with the first block."""
+    if 0 in axes:
+        return indexing_rules.run_scatter(op, axes, block, arguments)
+    (table, indices, updates), dtype = arguments, sum_dtype(op.inputs[0].aval.dtype)
+    table = jnp.where(block.start == 0, table, jnp.zeros_like(table)).astype(dtype)
+    numbers, mode = op.params["dimension_numbers"], op.params["mode"]
+    with op.source():
+        return [lax.scatter_add(table, indices, updates.astype(dtype), numbers, mode=mode)]
+
+
 def _run_constraint(op: Op, axes: AxisMapping, block: Block, arguments: Sequence[Any]) -> Sequence[Any]:
     sharding, axis = op.params["sharding"], axes[0]
     if block.shards == 1 and any(sharding.spec[axis : axis + 1]):  # the block is too short to split
@@ -264,12 +275,12 @@ RULES: dict[str, AxisRule] = {
     **dict.fromkeys(
         ["cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp", "split", "top_k"], AxisRule(_along("axis"))
     ),
-    **dict.fromkeys(["bitcast_convert_type", "dynamic_update_slice", "tile"], AxisRule(_aligned)),
+    **dict.fromkeys(["bitcast_convert_type", "dynamic_update_slice", "threefry2x32", "tile"], AxisRule(_aligned)),
     **dict.fromkeys(["adafactor_statistics", "cholesky", "eigh", "qr", "svd", "triangular_solve"], AxisRule(_matrices)),
     **dict.fromkeys(
         ["reduce_window_max", "reduce_window_min", "reduce_window_sum", "select_and_scatter_add"], AxisRule(_window)
     ),
-    **dict.fromkeys(indexing_rules.SCATTERS, AxisRule(indexing_rules.scatter_mappings, indexing_rules.run_scatter)),
+    **dict.fromkeys(indexing_rules.SCATTERS, AxisRule(indexing_rules.scatter_mappings, _run_scatter, _SUM)),
     DECIDED_BITS: AxisRule(_packing),
     **dict.fromkeys(CUDNN, AxisRule(_cudnn)),
     KERNEL: AxisRule(_kernel),

@@ -73,6 +73,11 @@ def scatter_mappings(op: Op) -> Iterator[AxisMapping]:
             yield {0: axis, 2: source, 3: axis}
         elif size == 1 and axis in numbers.scatter_dims_to_operand_dims:
             yield {0: axis, 3: axis}
+    # Each block of the updates then gives a whole table, which only pays if the table is the smaller.
+    if op.name == "scatter-add" and table.aval.dtype != bool and table.size < updates.size:
+        for index_axis, axis in enumerate(scattered):
+            if index_axis not in numbers.scatter_indices_batching_dims:
+                yield {1: index_axis, 2: axis}
 
 
 def run_scatter(op: Op, axes: AxisMapping, block: Block, arguments: Sequence[Any]) -> Sequence[Any]:

@@ -11,7 +11,7 @@ A row that the result does not use holds a copy of some other row. It is dropped
 arithmetic, so it does no harm even if it is NaN.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +23,7 @@ from optaxext._program import calls
 from optaxext._program.blocking_shifts import find_blocking_shifts, is_trimming
 from optaxext._program.blocks import Block
 from optaxext._program.costs import device_bytes
+from optaxext._program.decisions import ORDERS
 from optaxext._program.graph import Graph, Op, Value
 from optaxext._program.indexing_rules import AxisMapping
 from optaxext._program.large_values import find_pinned, find_recomputable, is_tileable
@@ -34,20 +35,40 @@ Rows = np.ndarray | Value
 
 
 def remove_shifts(graph: Graph, max_bytes: float) -> Graph:
-    """Returns `graph` itself if no shift is in the way of tiles of `max_bytes`."""
-    moving = (op for op in graph.ops if op.name in SHIFTS or op.name == "split")
+    """Returns `graph` itself if no shift is in the way of tiles of `max_bytes`. A new graph must be sealed again."""
+    moving = (op for outer in graph.ops for op in _ops_of(outer) if op.name in SHIFTS or op.name == "split")
     if not any(device_bytes(value) > max_bytes for op in moving for value in op.values):
         return graph
-    sliced = graph.expanded(_split_into_slices)
+    sliced = graph.expanded(_opened)
     recomputable = find_recomputable(sliced, max_bytes, find_pinned(sliced, sliced.results))
     large = {value for value, facts in recomputable.items() if not facts.is_view}
     blocking = find_blocking_shifts(sliced, large, max_bytes)
-    return _Removal(sliced, set(recomputable), max_bytes).without(blocking) if blocking else graph
+    if blocking:
+        return _Removal(sliced, set(recomputable), max_bytes).without(blocking)
+    return sliced if any(_is_uneven_split(op, max_bytes) for op in graph.ops) else graph
 
 
-def _split_into_slices(op: Op) -> Graph | None:
-    if op.name != "split":
-        return None
+def _ops_of(op: Op) -> Iterable[Op]:
+    return calls.nested_ops(op) if calls.is_call(op) else [op]
+
+
+def _is_uneven_split(op: Op, max_bytes: float) -> bool:
+    """An op is recomputed with all its results or with none, so a small piece would keep a large one whole."""
+    sizes = [device_bytes(value) for value in op.outputs]
+    return op.name == "split" and min(sizes) <= max_bytes < max(sizes)
+
+
+def _opened(op: Op) -> Graph | None:
+    """Turns a split into slices, and shows the shifts that are sealed with an argmax or a sort.
+
+    Other sealed calls stay closed, since they may compare an entry with itself, and a shift would repeat one side.
+    """
+    if calls.is_call(op) and any(last.name in ORDERS for last in calls.programs(op)[0].ops[-1:]):
+        return calls.inlined(op)
+    return _as_slices(op) if op.name == "split" else None
+
+
+def _as_slices(op: Op) -> Graph:
     ends = np.cumsum(op.params["sizes"]).tolist()
 
     def pieces(array: jax.Array) -> list[jax.Array]:

@@ -10,6 +10,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.experimental.layout import Layout, with_layout_constraint
 from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.random import threefry2x32_p
 from jax.sharding import AxisType, NamedSharding
 
 import optaxext as ox
@@ -258,6 +259,7 @@ EXAMPLES = {
     "stack": along(lambda x, axis: jnp.stack([x * 2] + [x] * (SIDE - 1), axis)),
     "stop_gradient": unary(lax.stop_gradient),
     "svd": matrices(jnp.linalg.svd),
+    "threefry2x32": unary(lambda x: threefry2x32_p.bind(*(x.astype(np.uint32) + at for at in range(4))), integers),
     "tile": along(lambda x, axis: jnp.tile(x, [1 + (at == axis) for at in range(3)])),
     "top_k": along(lambda x, axis: lax.top_k(x, SIDE, axis=axis)),
     "transpose": along(lax.transpose, axes=lambda rng: [(1, 2, 0), (2, 0, 1), (0, 2, 1)][rng.integers(3)]),
