@@ -24,6 +24,7 @@ from optaxext._links.kahan import kahan_summation
 from optaxext._links.parameter_rms import scale_by_parameter_rms
 from optaxext._links.stochastic_rounding import stochastic_rounding
 from optaxext._links.warmup import scale_by_warmup
+from optaxext._migrations import structures as _structures
 from optaxext._optimizers.adafactor import adafactor
 from optaxext._optimizers.came import came
 from optaxext._optimizers.half_life import half_life
@@ -114,6 +115,8 @@ __all__ = [
     "tile",
     "train_step",
 ]
+
+_structures.keep_pickles_loadable()
 
 # These bring in TensorStore, YAML, Flax or Matplotlib, so they load on first use.
 _LAZY_MODULES = ("checkpoint", "config", "interop", "nnx", "plot")

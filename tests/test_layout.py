@@ -12,9 +12,8 @@ import optaxext as ox
 PACKAGE = pathlib.Path(ox.__file__).parent
 LAYERS = [
     {"demo"},
-    {"_transforms"},
     # `config` finds its names in the public interface, which loads it on first use.
-    {"__init__", "config", "checkpoint", "interop", "nnx", "plot"},
+    {"__init__", "config", "checkpoint", "interop", "nnx", "plot", "_migrations"},
     {"_inspect"},
     {"_step"},
     {"_plan"},

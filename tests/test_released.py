@@ -93,6 +93,11 @@ def test_a_pickled_axes_still_opens():
     assert pickle.loads((SECOND / "axes.pickle").read_bytes()) == ox.Axes(rows=1, cols=(2, 3), stack=0)
 
 
+def without_packed_bits(leaf):
+    """Above an accumulator's 128 window lengths, these releases packed what has its own fields now."""
+    return leaf & 0x7FFF if leaf.shape == (128,) and leaf.dtype == np.int32 else leaf
+
+
 GUESSED = ["tok/weight", "layers/norm/weight", "mlp/kernel"]
 
 
@@ -104,7 +109,7 @@ def test_a_run_of_version_0_2_opens_alike_from_every_format(name):
     for kind in FORMATS[1:]:
         assert_identical(opened(THIRD, kind, like, name), run)
     restored = {np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(run)}
-    assert all(leaf.tobytes() in restored for leaf in jax.tree.leaves(stored))
+    assert all(leaf.tobytes() in restored for leaf in map(without_packed_bits, jax.tree.leaves(stored)))
 
 
 @pytest.mark.slow

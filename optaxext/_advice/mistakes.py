@@ -13,7 +13,7 @@ import optax
 from optaxext._advice.flow import Tag, Tags, is_rounded, update_tags
 from optaxext._advice.misreading import contradicted_defaults, guesses_at_model, unlikely_readings
 from optaxext._protocol.descriptions import all_states, description_of, unpack
-from optaxext._protocol.notes import Notes, by_topic, notes_in
+from optaxext._protocol.notes import Notes, by_topic, collecting_notes
 from optaxext._tree.axes import InferredAxes
 from optaxext._tree.checks import is_traced
 from optaxext._tree.dtypes import is_half
@@ -80,9 +80,10 @@ def review(
     leaves = Leaves.of(params)
     shapes = {path: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for path, leaf in leaves.arrays.items()}
     with warnings.catch_warnings(action="ignore"), jax.numpy_dtype_promotion("standard"):
-        traced = jax.jit(lambda arrays: tx.init(leaves.only(arrays))).trace(shapes)
+        with collecting_notes() as taken:
+            traced = jax.jit(lambda arrays: tx.init(leaves.only(arrays))).trace(shapes)
         tags, found = _traced_update(tx, dataclasses.replace(leaves, arrays=shapes), traced.out_info, extra)
-    states, notes = list(all_states(unpack(traced.out_info))), by_topic(notes_in(traced.jaxpr))
+    states, notes = list(all_states(unpack(traced.out_info))), by_topic(taken)
     ours = dict(notes.get("layout", {}))  # Optax's optimizers take no axes
     for state in states:
         for topic, values in description_of(state).reports.notes(state, shapes).items():

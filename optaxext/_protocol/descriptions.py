@@ -65,6 +65,7 @@ class Description:
     mirrors: tuple[str, ...] = ()  # hold an array for each parameter
     buffers: tuple[str, ...] = ()  # those of `mirrors` that hold gradients, as any optimizer would need them to
     inner: tuple[str, ...] = ()  # hold the state of a wrapped transformation
+    is_extension: bool = False  # it adds fields to the state that holds it; see `extensions`
     groups: str | None = None  # maps the names of groups to their states
     rate: str | None = None  # the learning rate of the latest update
     factors_small: bool = False  # it has rows and columns for a matrix of any size, unless the user gave a `min_size`
@@ -147,14 +148,16 @@ def all_states(tree: Any) -> Iterator[Any]:
 
 
 def map_own(function: Callable[..., Any], state: Any, *others: Any) -> Any:
-    """`jax.tree.map` over the arrays or boxes of a state. Inner states stay as they are in the last tree."""
+    """`jax.tree.map` over the arrays or boxes of a state and its extension. Inner states are the last tree's."""
 
     def visit(*nodes: Any) -> Any:
         if not is_described(nodes[0]):
             return function(*nodes)
-        inner = description_of(nodes[0]).inner
-        fields = zip(nodes[0]._fields, zip(*nodes, strict=True), strict=True)
-        return nodes[0]._make(same[-1] if field in inner else map_own(function, *same) for field, same in fields)
+        state, fields = nodes[0], []
+        for name, same in zip(state._fields, zip(*nodes, strict=True), strict=True):
+            is_inner = name in description_of(state).inner and not description_of(same[0]).is_extension
+            fields.append(same[-1] if is_inner else map_own(function, *same))
+        return state._make(fields)
 
     return jax.tree.map(visit, state, *others, is_leaf=lambda node: is_box(node) or is_described(node))
 

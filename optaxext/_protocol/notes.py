@@ -1,11 +1,13 @@
-"""What `init` tells `describe` about how it treats each leaf, where the state alone does not show it.
+"""What `init` says about how it treats each leaf, where the state does not show it: groups, layouts and decay.
 
-A note is an equation of the traced program that computes nothing. So it passes through any code around `init`, and
-through jit's cache. No result depends on a note: what a wrapper needs to know is in `declarations`.
+Optax's `init` returns only a state, and any code may lie between the one who asks and the one who knows. So the asker
+traces `init` inside `collecting_notes`. Each collection is a key of its own in jit's cache, so a jit in between cannot
+skip a note. Outside a collection, `note` does nothing.
 """
 
+import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -17,7 +19,6 @@ from optaxext._program.versions import equations_in
 # Named scopes, by which a traced update shows whose work each equation is. A state's stored name follows the first.
 STATE_SCOPE, STEP_SCOPE, RESCALE_SCOPE = "optaxext.", "optaxext_leaf_step", "optaxext_multiplier"
 ROUNDING_SCOPE = "optaxext_own_rounding"
-_MUTED = "optaxext_repeated_init"
 
 Notes = dict[str, dict[str, Any]]  # by topic, then by path
 
@@ -28,29 +29,61 @@ class Note:
     values: Mapping[str, Any] = dataclasses.field(repr=False)  # by parameter path
 
 
+@dataclasses.dataclass(eq=False)
+class _Collection:
+    notes: list[Note]
+
+
+_collection = jax.make_user_context()
+
+
 def note(topic: str, values: Mapping[str, Any]) -> None:
     _note_p.bind(note=Note(topic, values))
+    if _collection.value is not None:
+        _collection.value.notes.append(Note(topic, values))
 
 
-def muted() -> Any:
-    """A context whose notes are not read."""
-    return jax.named_scope(_MUTED)
+@contextlib.contextmanager
+def collecting_notes() -> Iterator[list[Note]]:
+    """Yields the list that notes are added to, in order. Only trace in here: whatever runs is compiled anew."""
+    collection = _Collection([])
+    try:
+        with _collection(collection):
+            yield collection.notes
+    finally:
+        collection.notes = []  # jit's cache keeps the collection, and a note may hold a tracer
 
 
-def notes_in(jaxpr: Any) -> Iterator[Note]:
-    """In the order in which they were taken."""
-    equations = equations_in(jaxpr, skipped_scope=_MUTED)
-    return (equation.params["note"] for equation in equations if equation.primitive is _note_p)
+def notes_of(init: Callable[[], Any]) -> Notes:
+    """Traces `init`, which runs nothing, and returns what it noted."""
+    with collecting_notes() as notes:
+        jax.make_jaxpr(lambda: (init(), None)[1])()
+    return by_topic(notes)
+
+
+def without_notes() -> Any:
+    """A context for a repeated call of `init`, whose notes have been taken already."""
+    return _collection(None)
 
 
 def by_topic(notes: Iterable[Note]) -> Notes:
-    collected: Notes = {}
+    """Merges the notes. A later one replaces an earlier one, but the names of nested groups are joined by slashes."""
+    merged: Notes = {}
     for own in notes:
-        known = collected.setdefault(own.topic, {})
+        known = merged.setdefault(own.topic, {})
         for path, value in own.values.items():
-            # A partition inside a group adds its own names to that group's.
-            known[path] = f"{known[path]}/{value}" if own.topic == "group" and path in known else value
-    return collected
+            is_nested_group = own.topic == "group" and path in known
+            known[path] = f"{known[path]}/{value}" if is_nested_group else value
+    return merged
+
+
+def muted() -> Any:
+    return jax.named_scope("optaxext_repeated_init")
+
+
+def notes_in(jaxpr: Any) -> Iterator[Note]:
+    equations = equations_in(jaxpr, skipped_scope="optaxext_repeated_init")
+    return (equation.params["note"] for equation in equations if equation.primitive is _note_p)
 
 
 _note_p = Primitive("optaxext_note")

@@ -14,7 +14,6 @@ import optax
 from optaxext._math.blocks import BlockShape, block_corners
 from optaxext._math.reads import Gradient
 from optaxext._protocol.clocks import RateSource, RestartedRate, rate_of, remember_source
-from optaxext._protocol.declarations import declare_layouts
 from optaxext._protocol.descriptions import description_of, is_ours
 from optaxext._protocol.filters import accepting_filters
 from optaxext._protocol.inputs import Inputs, check_state_shapes
@@ -182,10 +181,10 @@ def _init(rule: LeafRule, params: Leaves) -> Any:
         for topic, value in told[0].items():
             notes.setdefault(topic, {})[path] = value
         if "layout" in told[0]:
-            declare_layouts(path, parts, [leaf.layout for leaf in leaves.values()])
             notes.setdefault("axes", {})[path] = rule_for(rule.axes, path, params.arrays[path])
             notes.setdefault(MATRICES, {})[path] = rule.masks.get(MATRICES)
             if parts:
+                notes.setdefault("split", {})[path] = parts
                 notes.setdefault("parts", {})[path] = [(leaf.shape, leaf.layout) for leaf in leaves.values()]
         for (key, leaf), array in zip(leaves.items(), split(params.arrays[path], parts), strict=True):
             for name, slot in rule.slots(leaf).items() if 0 not in leaf.shape else ():

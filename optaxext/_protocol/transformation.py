@@ -105,7 +105,10 @@ def _mirroring(tree: Any, placeholder: Any) -> Any:
     def visit(state: Any) -> Any:
         if not is_ours(state):
             return state
-        mirrors, fields = description_of(state).mirrors, state._asdict().items()
-        return state._make(placeholder if name in mirrors else _mirroring(own, placeholder) for name, own in fields)
+        fields = []
+        for name, value in state._asdict().items():
+            is_mirror = name in description_of(state).mirrors and value is not None
+            fields.append(placeholder if is_mirror else _mirroring(value, placeholder))
+        return state._make(fields)
 
     return jax.tree.map(visit, tree, is_leaf=is_ours)

@@ -26,10 +26,9 @@ from optaxext._protocol.context import (
     rounding_optimizers,
 )
 from optaxext._protocol.data_clock import WindowInfo
-from optaxext._protocol.declarations import undeclared
 from optaxext._protocol.descriptions import is_ours, repack, unpack
 from optaxext._protocol.inputs import Inputs
-from optaxext._protocol.notes import RESCALE_SCOPE, muted
+from optaxext._protocol.notes import RESCALE_SCOPE, muted, without_notes
 from optaxext._protocol.own_rounding import (
     handed_to_wrapper,
     rounded,
@@ -69,7 +68,7 @@ def init_inner(inner: optax.GradientTransformation, params: Leaves, paths: Itera
     if not any(map(is_trainable, jax.tree.leaves(unpacked, is_leaf=is_ours))):
         return state
     try:
-        with muted(), undeclared():
+        with muted(), without_notes():
             wide = unpack(inner.init(params.only(_views(own))))
     except ValueError:  # from a selector that picks leaves by their dtype
         wide = jax.tree.map(_view, unpacked, is_leaf=is_ours)

@@ -1,5 +1,6 @@
 """A moving average of the weights, to evaluate and to publish."""
 
+import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +11,7 @@ from jax import lax
 from optaxext._math.reads import scale
 from optaxext._math.rounding import even_noise
 from optaxext._protocol.descriptions import all_states, bare, describes, description_of, unpack
+from optaxext._protocol.extensions import as_inner, extension_of
 from optaxext._protocol.inputs import Inputs, check_state_shapes, value_at
 from optaxext._protocol.transformation import transformation
 from optaxext._protocol.wrapping import Arrays, as_transformation, dense_gradients, init_inner, update_inner
@@ -21,36 +23,30 @@ from optaxext._tree.paths import Leaves, quote_paths
 from optaxext._tree.states import require_state
 from optaxext._wrappers.partition.membership import Members, stepped_groups, trained_members
 
-_described: Any = describes(
-    "AverageWeightsState",
+
+@describes(
     inner=("inner",),
-    mirrors=("average", "members", "total_share"),
+    mirrors=("average", "members"),
     averages=lambda state, params: state.average,
     clocks=("count",),
     restart=("count",),
     first={"total_share": 0},
 )
-
-
-@_described
 class AverageWeightsState(NamedTuple):
     """`average` is keyed by parameter path, and has no frozen parameter. `count` is the number of real steps."""
 
     count: jax.Array  # type: ignore[assignment]
     average: Arrays
     members: Members
+    inner: Any  # or an `AverageExtension` around it
+
+
+@describes(inner=("inner",), mirrors=("total_share",), is_extension=True)
+class AverageExtension(NamedTuple):
+    """With `debias`, `total_share` is 1 - decay^steps for each parameter, since groups step at different times."""
+
     inner: Any
-
-
-@_described
-class DebiasedAverageState(NamedTuple):
-    """With `debias`. `total_share` is 1 - decay^steps for each parameter, since groups step at different times."""
-
-    count: jax.Array  # type: ignore[assignment]
-    average: Arrays
-    members: Members
-    inner: Any
-    total_share: Arrays
+    total_share: Arrays | None = None
 
 
 def average_weights(
@@ -87,39 +83,37 @@ def average_weights(
         # float32 holds 1 - decay far better than it holds a decay near 1.
         return value_at(lambda step: 1 - (decay(step) if callable(decay) else decay), count)
 
-    def init(leaves: Leaves) -> Any:
+    def init(leaves: Leaves) -> AverageWeightsState:
         members = trained_members(inner, leaves)
-        params = {path: leaves.arrays[path] for paths in members.values() for path in paths}
-        average = {
-            path: box_like(leaves.nodes[path], jnp.array(param, update_dtype(param), copy=True), range(param.ndim))
-            for path, param in params.items()
-        }
-        fields = jnp.zeros((), jnp.int32), average, members, init_inner(inner, leaves, leaves.arrays)
-        if debias:
-            return DebiasedAverageState(*fields, {path: jnp.zeros((), jnp.float32) for path in params})
-        return AverageWeightsState(*fields)
+        average = {}
+        for path in itertools.chain(*members.values()):
+            param = leaves.arrays[path]
+            copy = jnp.array(param, update_dtype(param), copy=True)
+            average[path] = box_like(leaves.nodes[path], copy, range(param.ndim))
+        totals = {path: jnp.zeros((), jnp.float32) for path in average} if debias else None
+        extension = AverageExtension(init_inner(inner, leaves, leaves.arrays), totals)
+        return AverageWeightsState(jnp.zeros((), jnp.int32), average, members, as_inner(extension))
 
-    def update(inputs: Inputs, state: Any, /, **extra: Any) -> tuple[Arrays, Any]:
+    def update(inputs: Inputs, state: AverageWeightsState, /, **extra: Any) -> tuple[Arrays, AverageWeightsState]:
         params = inputs.require_params("average_weights")
         check_state_shapes("average_weights", {path: params[path].shape for path in state.average}, state.average)
-        steps, new = update_inner(inner, inputs, dense_gradients(inputs), state.inner, extra)
-        stepped, share = stepped_groups(state.members, state.inner, new), newest_share(state.count)
-        is_debiased = isinstance(state, DebiasedAverageState)
-        average, totals = dict(state.average), dict(state.total_share) if is_debiased else {}
-        uniform = even_noise(state.count, ())
+        old_inner, totals = extension_of(state, AverageExtension)
+        steps, new_inner = update_inner(inner, inputs, dense_gradients(inputs), old_inner, extra)
+        stepped = stepped_groups(state.members, old_inner, new_inner)
+        share, uniform = newest_share(state.count), even_noise(state.count, ())
+        average, totals = dict(state.average), None if totals is None else dict(totals)
         for name, paths in state.members.items():
             for path in sorted(paths.keys() & inputs.grads.keys()):
                 weight = widen((widen(params[path]) + steps[path]).astype(inputs.stored.arrays[path].dtype))
-                if is_debiased:
+                if totals is None:
+                    mixed = _mix(average[path], weight, share, uniform)
+                else:
                     mixed, total = _debiased_mix(average[path], totals[path], weight, share, uniform)
                     totals[path] = jnp.where(stepped[name], total, totals[path])
-                else:
-                    mixed = _mix(average[path], weight, share, uniform)
                 average[path] = jnp.where(stepped[name], mixed, average[path])
-        moved = jnp.any(jnp.array(list(stepped.values()), bool))
-        count = jnp.where(moved, optax.safe_increment(state.count), state.count)
-        state = state._replace(count=count, average=average, inner=new)
-        return steps, state._replace(total_share=totals) if is_debiased else state
+        any_stepped = jnp.any(jnp.array(list(stepped.values()), bool))
+        count = jnp.where(any_stepped, optax.safe_increment(state.count), state.count)
+        return steps, state._replace(count=count, average=average, inner=as_inner(AverageExtension(new_inner, totals)))
 
     return transformation(init, update)
 

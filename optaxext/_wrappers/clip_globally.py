@@ -19,13 +19,14 @@ from optaxext._tree.checks import check_positive
 from optaxext._tree.dtypes import Scalar, as_float
 from optaxext._tree.paths import Leaves
 from optaxext._tree.sharding import refuse_split
-from optaxext._wrappers.partition.active_groups import active_groups_reader
+from optaxext._wrappers.partition.membership import Members, active_groups, members_to_keep
 
 
-@describes(inner=("inner",), readings={"clip/count": jnp.int32})
+@describes(inner=("inner",), mirrors=("members",), readings={"clip/count": jnp.int32})
 class ClipGloballyState(NamedTuple):
     """It holds no array of its own, so a checkpoint's keys are the same with and without the clip."""
 
+    members: Members | None  # around a partition
     inner: Any
 
 
@@ -54,20 +55,20 @@ def clip_globally(tx: optax.GradientTransformation, max_norm: Scalar | None) -> 
     inner = as_transformation("tx", tx)
     if max_norm is not None:
         check_positive("max_norm", max_norm, hint="Pass None to turn clipping off.")
-    read_groups = active_groups_reader(inner)
 
     def init(leaves: Leaves) -> ClipGloballyState:
-        return ClipGloballyState(init_inner(inner, leaves, leaves.arrays))
+        inner_state = init_inner(inner, leaves, leaves.arrays)
+        return ClipGloballyState(members_to_keep(inner, inner_state, leaves), inner_state)
 
     def update(inputs: Inputs, state: ClipGloballyState, /, **extra: Any) -> tuple[Arrays, ClipGloballyState]:
         grads = dense_gradients(inputs)
         clip: Factors = ()
         if max_norm is not None:
             refuse_split("clip_globally", inputs.grads, inputs.params)
-            counted = read_groups(inputs, state.inner, extra).counted(grads)
+            counted = active_groups(state.inner, state.members, grads, extra.get("active")).counted(grads)
             clip = clip_factors(inputs, global_norm(list(counted.values())), as_float(max_norm))
         steps, new = update_inner(inner, inputs, grads, state.inner, extra, clip=clip)
-        return steps, ClipGloballyState(new)
+        return steps, state._replace(inner=new)
 
     return transformation(init, update)
 

@@ -11,7 +11,6 @@ import jax
 import optax
 from jax.extend import core
 
-from optaxext._protocol.declarations import undeclared
 from optaxext._protocol.inputs import Inputs
 from optaxext._protocol.wrapping import dense_gradients, update_inner
 
@@ -25,7 +24,6 @@ def joined_axes(
     """Traces `inner` once more, but only under a `pmap`, a `shard_map` or a `vmap` that names its axis."""
     if not _has_named_axes():
         return ()
-    with undeclared():
-        traced = jax.make_jaxpr(lambda: update_inner(inner, inputs, dense_gradients(inputs), state, extra))()
+    traced = jax.make_jaxpr(lambda: update_inner(inner, inputs, dense_gradients(inputs), state, extra))()
     names = {effect.name for effect in traced.effects if type(effect).__name__ == "NamedAxisEffect"}
     return tuple(sorted(names, key=str))

@@ -20,6 +20,7 @@ from optaxext._math.spikes import BLANK, History, judge, threshold
 from optaxext._program.barriers import varying_axes
 from optaxext._protocol.data_clock import DataClockState
 from optaxext._protocol.descriptions import describes, description_of
+from optaxext._protocol.extensions import as_inner, extension_of
 from optaxext._protocol.inputs import Inputs, check_state_shapes
 from optaxext._protocol.transformation import transformation
 from optaxext._protocol.wrapping import as_transformation, dense_gradients, init_inner, update_inner
@@ -28,7 +29,7 @@ from optaxext._tree.dtypes import Scalar, as_float
 from optaxext._tree.paths import Leaves
 from optaxext._tree.sharding import refuse_split
 from optaxext._wrappers.joined_devices import joined_axes
-from optaxext._wrappers.partition.active_groups import active_groups_reader
+from optaxext._wrappers.partition.membership import MembersExtension, active_groups, members_to_keep
 
 
 @describes(
@@ -46,7 +47,7 @@ class SkipSpikesState(NamedTuple):
     skipped: jax.Array
     accepted_norms: jax.Array
     rejected_norms: jax.Array
-    inner: optax.OptState
+    inner: optax.OptState  # or a `MembersExtension` around it
 
 
 def skip_spikes(
@@ -76,27 +77,31 @@ def skip_spikes(
     inner = as_transformation("inner", inner)
     check_positive("sigma", sigma, hint="Pass a number of standard deviations, such as 6.0.")
     check_count("window", window, 2, hint="Pass the number of recent steps to compare with, such as 128.")
-    read_groups = active_groups_reader(inner)
 
     def init(leaves: Leaves) -> SkipSpikesState:
         accepted, rejected = (jnp.full(static_count("window", window), as_float(BLANK)) for _ in History._fields)
-        return SkipSpikesState(jnp.zeros((), jnp.int32), accepted, rejected, init_inner(inner, leaves, leaves.arrays))
+        inner_state = init_inner(inner, leaves, leaves.arrays)
+        extension = MembersExtension(inner_state, members_to_keep(inner, inner_state, leaves))
+        return SkipSpikesState(jnp.zeros((), jnp.int32), accepted, rejected, as_inner(extension))
 
     def update(inputs: Inputs, state: SkipSpikesState, /, **extra: Any) -> tuple[dict[str, jax.Array], SkipSpikesState]:
         refuse_split("skip_spikes", inputs.grads, inputs.params)
         if not is_traced(window):
             check_state_shapes("skip_spikes", {"accepted_norms": (int(window),)}, state._asdict())
-        grads = read_groups(inputs, state.inner, extra).counted(dense_gradients(inputs))
+        inner_state, members = extension_of(state, MembersExtension)
+        groups = active_groups(inner_state, members, inputs.subjects, extra.get("active"))
+        grads = groups.counted(dense_gradients(inputs))
         history = History(state.accepted_norms, state.rejected_norms)
         dtype = history.accepted.dtype
-        norm = _shared_norm(inputs, grads, joined_axes(inner, inputs, state.inner, extra))
+        norm = _shared_norm(inputs, grads, joined_axes(inner, inputs, inner_state, extra))
         accept, history = judge(history, norm.astype(dtype), jnp.asarray(sigma, dtype))
         if inputs.readings:
             inputs.readings["spikes/threshold"] = threshold(history.accepted, jnp.asarray(sigma, dtype))
 
-        steps, stepped = update_inner(inner, inputs, grads, state.inner, extra)
+        steps, stepped = update_inner(inner, inputs, grads, inner_state, extra)
         skipped = jnp.where(accept, state.skipped, optax.safe_increment(state.skipped))
-        new_state = SkipSpikesState(skipped, *history, _with_clocks(choose(accept, stepped, state.inner), stepped))
+        inner_state = _with_clocks(choose(accept, stepped, inner_state), stepped)
+        new_state = SkipSpikesState(skipped, *history, as_inner(MembersExtension(inner_state, members)))
         return {path: jnp.where(accept, step, 0) for path, step in steps.items()}, new_state
 
     return transformation(init, update)

@@ -113,15 +113,19 @@ class _Namer:
         kind = Key("/".join(root), "/".join(groups) or DEFAULT_GROUP, stored_name(state))
         owner = kind._replace(repeat=self._repeats[kind])
         self._repeats[kind] += 1
-        for field, value in zip(state._fields, state, strict=True):
-            if field not in kind.facts.resuming.whole and (
-                field in kind.facts.inner or is_inner(field) or _holds_state(value)
-            ):
-                self.wrappers.add(kind.state)
+        self._visit_fields(state, owner, root, groups)
+
+    def _visit_fields(self, state: Any, owner: Key, root: tuple[str, ...], groups: tuple[str, ...]) -> None:
+        for field, value in state._asdict().items():
+            is_wrapped = field in owner.facts.inner or is_inner(field) or _holds_state(value)
+            if description_of(value).is_extension:
+                self._visit_fields(value, owner, root, groups)
+            elif is_wrapped and field not in owner.facts.resuming.whole:
+                self.wrappers.add(owner.state)
                 self.visit(value, root, groups, in_chain=True)
             else:
-                paths = _paths_by_position(value)
-                self.keys |= {position: owner._replace(field=field, path=path) for position, path in paths.items()}
+                for position, path in _paths_by_position(value).items():
+                    self.keys[position] = owner._replace(field=field, path=path)
 
 
 def _is_code(leaf: Any) -> bool:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from optaxext._migrations import values as migrations
 from optaxext.checkpoint import _changes
 from optaxext.checkpoint._keys import Key, Keyed
-from optaxext.checkpoint._migrations import migrate
 from optaxext.checkpoint._regrouping import regrouped
 from optaxext.checkpoint._repeats import align, kind_of
 from optaxext.checkpoint._resizing import Resize, find_resizes
@@ -49,7 +49,7 @@ def make_plan(
     moved, notes = regrouped(entries, leaves)
     aligned, ambiguous = align(moved, leaves)
     saved = {aligned[key]: entry for key, entry in moved.items()}
-    migration = migrate(saved, leaves, may_predate_0_3=may_predate_0_3)
+    migration = migrations.migrate(saved, like, may_predate_0_3=may_predate_0_3)
     outdated = _changes.outdated(saved, leaves)
     settings, constants = (set(), set()) if keep_settings else _changes.settings(saved, leaves)
     from_like = outdated | settings | migration.fresh

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optaxext._protocol.descriptions import described_types, description_named, stored_name
+from optaxext._migrations.structures import with_todays_fields
+from optaxext._protocol.descriptions import described_types, description_named, description_of, stored_name
 from optaxext._protocol.optax_states import NOT_STATES
 from optaxext._tree.boxes import is_box
 from optaxext.checkpoint._keys import Key, Keyed, children_of, is_named_tuple
@@ -75,7 +76,9 @@ def _with_types(stored: Any, like: Any, examples: list[Any] | None) -> Any:
     if is_named_tuple(stored) or not isinstance(stored, Mapping | list | tuple):
         return stored
     items = stored.items() if isinstance(stored, Mapping) else enumerate(stored)
-    children = {str(name): child for name, child in items}
+    children = with_todays_fields({str(name): child for name, child in items})
+    if description_of(like).is_extension and not _has_fields(like, children):
+        like = like.inner
     if is_box(like) and children.keys() == {"value"}:
         return children["value"]
     may_be_state = like is None or isinstance(like, tuple) or hasattr(like, "shape") or is_box(like)

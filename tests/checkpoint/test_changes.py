@@ -13,7 +13,7 @@ import optaxext as ox
 from optaxext._optimizers.adafactor import AdafactorState
 from optaxext._protocol.descriptions import unpack as unfuse
 from optaxext._tree.states import find
-from optaxext._wrappers.accumulate.transformation import AccumulateState
+from optaxext._wrappers.accumulate.state import AccumulateState
 from tests.checkpoint.tools import abstract, assert_identical, saved, scrambled
 from tests.helpers import assert_close, assert_equal, random_tree
 

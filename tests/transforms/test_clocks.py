@@ -76,7 +76,7 @@ def test_a_ready_optimizer_takes_the_window_power():
 def test_the_token_clock_loses_no_token():
     tx = ox.accumulate(timed("token"), 1)
     state = feed(tx, [-1] * 4, jit=False, weight=[10**15, jnp.int32(2**24 + 1), 0.5, 0.5])[1]
-    high, low, fraction = state.inner.groups["all"].data.elapsed[1].tolist()
+    high, low, fraction = state.inner.inner.groups["all"].inner.data.elapsed[1].tolist()
     assert (high * 2**20 + low, fraction) == (10**15 + 2**24 + 2, 0)
 
 

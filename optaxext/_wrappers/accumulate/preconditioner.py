@@ -11,9 +11,9 @@ import optax
 from optaxext._links.factored_moments import FactoredMomentsState
 from optaxext._math.angles import Divisor
 from optaxext._math.reads import Reader, abs_square, mean_over, read_apart, spread
-from optaxext._protocol.declarations import Declarations, declared_by
 from optaxext._protocol.descriptions import outermost, unpack
 from optaxext._protocol.inputs import Inputs
+from optaxext._protocol.notes import Notes, notes_of
 from optaxext._protocol.wrapping import init_inner
 from optaxext._tree.layout import Layout
 from optaxext._tree.memory import on_device
@@ -27,51 +27,60 @@ _FLOOR = 1e-2
 
 
 def divisor_reader(inner: optax.GradientTransformation) -> Callable[[Inputs, Any, Mapping[str, jax.Array]], Divisors]:
-    """A function of the inputs, the state of `inner` and the gradients. It traces `init` once for each tree."""
-    known: dict[Any, Declarations] = {}
+    """Returns a function of the inputs, the state of `inner` and the gradients, which gives each gradient's divisors.
 
-    def declared(leaves: Leaves) -> Declarations:
-        key = tuple((path, leaf.shape) for path, leaf in leaves.arrays.items())
-        if key not in known:
-            known[key] = declared_by(lambda: init_inner(inner, *_placeholders(leaves)))
-        return known[key]
+    Factors do not say which axes they are of, so it traces `init` for its notes, once for each tree.
+    """
+    known: dict[Any, Notes] = {}
+
+    def notes_for(leaves: Leaves) -> Notes:
+        shapes = tuple((path, leaf.shape) for path, leaf in leaves.arrays.items())
+        if shapes not in known:
+            known[shapes] = notes_of(lambda: init_inner(inner, *_placeholders(leaves)))
+        return known[shapes]
 
     def read(inputs: Inputs, state: Any, grads: Mapping[str, jax.Array]) -> Divisors:
-        found: Divisors = {}
+        found: Divisors = {}  # the first link that has moments for a leaf wins
         for own in outermost(unpack(state), _has_moments):
             if isinstance(own, FactoredMomentsState):
-                moments = {field: _arrays(getattr(own, field)) for field in ("full", "rows", "cols")}
-                found = _of_our_moments(moments, declared(inputs.stored), grads) | found
-            else:
-                full = {path: nu.real for path, nu in _arrays(own.nu).items() if path in grads and path not in found}
-                found |= {
-                    path: _floored((nu,), grads[path]) for path, nu in full.items() if nu.shape == grads[path].shape
-                }
+                found = _of_factored_moments(own, notes_for(inputs.stored), grads) | found
+                continue
+            for path, nu in _arrays(own.nu).items():
+                if path in grads and path not in found and nu.shape == grads[path].shape:
+                    found[path] = _floored((nu.real,), grads[path])
         return {path: found.get(path) or _floored((jnp.zeros(()),), grad) for path, grad in grads.items()}
 
     return read
 
 
-def _of_our_moments(moments: Mapping[str, Any], declared: Declarations, grads: Mapping[str, jax.Array]) -> Divisors:
+def _of_factored_moments(state: FactoredMomentsState, notes: Notes, grads: Mapping[str, jax.Array]) -> Divisors:
+    full, rows, cols = _arrays(state.full), _arrays(state.rows), _arrays(state.cols)
+
     def of_part(key: str, grad: jax.Array, layout: Layout) -> tuple[Divisor, ...]:
         # Adafactor keeps a flag in the moments' sign.
-        if key in moments["full"]:
-            return _floored((jnp.abs(moments["full"][key]),), grad)
-        return _floored(_factors(jnp.abs(moments["rows"][key]), moments["cols"][key], layout), grad)
+        if key in full:
+            return _floored((jnp.abs(full[key]),), grad)
+        return _floored(_factors(jnp.abs(rows[key]), cols[key], layout), grad)
 
     found: Divisors = {}
-    for path in sorted(grads.keys() & declared.layouts.keys()):
-        grad, parts = grads[path], declared.parts[path]
-        shapes = part_shapes(path, grad.shape, parts)
-        if all(key in moments["full"] or key in moments["rows"] for key in shapes):
-            each = list(map(of_part, shapes, split(grad, parts), declared.layouts[path]))
-            if parts is None:
-                found[path] = each[0]
-            else:
-                # Each part has row factors of its own, so no two factors serve the whole.
-                products = [functools.reduce(jnp.multiply, (moment + floor for moment, floor in own)) for own in each]
-                found[path] = (Divisor(join(products, parts, grad), jnp.zeros((), each[0][0].floor.dtype)),)
+    for path in sorted(grads.keys() & notes.get("layout", {}).keys()):
+        grad, parts = grads[path], notes.get("split", {}).get(path)
+        keys = part_shapes(path, grad.shape, parts)
+        if not all(key in full or key in rows for key in keys):
+            continue
+        if parts is None:
+            found[path] = of_part(path, grad, notes["layout"][path])
+            continue
+        # Each part has row factors of its own, so no two factors serve the whole.
+        layouts = [layout for _, layout in notes["parts"][path]]
+        by_part = list(map(of_part, keys, split(grad, parts), layouts))
+        no_floor = jnp.zeros((), by_part[0][0].floor.dtype)
+        found[path] = (Divisor(join(list(map(_product, by_part)), parts, grad), no_floor),)
     return found
+
+
+def _product(divisors: tuple[Divisor, ...]) -> jax.Array:
+    return functools.reduce(jnp.multiply, [moment + floor for moment, floor in divisors])
 
 
 def _placeholders(leaves: Leaves) -> tuple[Leaves, Mapping[str, jax.Array]]:

@@ -17,8 +17,10 @@ from optaxext._math.hints import ordered_after
 from optaxext._math.norms import all_finite
 from optaxext._tree.dtypes import as_float
 from optaxext._tree.sharding import make_varying
-from optaxext._wrappers.accumulate.group_weights import REMEMBERED_WINDOWS, lengths, with_length
 from optaxext._wrappers.accumulate.micro_batch import MicroBatch, Rule, ask, rule_metrics, tell_closed
+
+_REMEMBERED_WINDOWS = 128
+_LONGEST = 2**15 - 1  # a longer window runs whole, and is remembered as this long
 
 
 class Progress(NamedTuple):
@@ -28,7 +30,7 @@ class Progress(NamedTuple):
     batches: jax.Array
     skipped: jax.Array
     stepped: jax.Array
-    windows: jax.Array  # the latest lengths, newest first, and 0 where there is none yet; see `group_weights`
+    windows: jax.Array  # the latest lengths, newest first, and 0 where there is none yet
     readings: dict[str, jax.Array]  # the rule's own metrics
 
 
@@ -55,7 +57,7 @@ class Verdict(NamedTuple):
 def init_window(rule: Rule, axes: tuple[Hashable, ...]) -> tuple[Window, Progress]:
     rule_state = jax.tree.map(jnp.asarray, rule.init())
     steps, batches, skipped, size = (jnp.zeros((), jnp.int32) for _ in range(4))
-    windows, readings = jnp.zeros(REMEMBERED_WINDOWS, jnp.int32), _readings(rule, rule_state, ())
+    windows, readings = jnp.zeros(_REMEMBERED_WINDOWS, jnp.int32), _readings(rule, rule_state, ())
     progress = Progress(steps, batches, skipped, jnp.zeros((), bool), windows, readings)
     return Window(size, *device_local((as_float(0), rule_state), axes)), progress
 
@@ -106,7 +108,8 @@ def advance(rule: Rule, verdict: Verdict, progress: Progress, axes: tuple[Hashab
         return jnp.where(flag, optax.safe_increment(counter), counter)
 
     window, closes = verdict.window, verdict.closes
-    windows = jnp.where(closes, with_length(progress.windows, window.size), lengths(progress.windows))
+    earlier, newest = lengths(progress.windows), jnp.minimum(window.size, _LONGEST)
+    windows = jnp.where(closes, jnp.concatenate([newest[None], earlier[:-1]]), earlier)
     closed = tell_closed(rule, window.rule)
     window = choose(closes | verdict.restarts, Window(jnp.zeros_like(window.size), as_float(0), closed), window)
     return window, Progress(
@@ -117,6 +120,11 @@ def advance(rule: Rule, verdict: Verdict, progress: Progress, axes: tuple[Hashab
         windows=windows,
         readings=_readings(rule, window.rule, axes),
     )
+
+
+def lengths(windows: jax.Array) -> jax.Array:
+    """Clears the higher bits, which a state from before 0.3.0 has if Flax or Orbax restored it without `upgrade`."""
+    return windows & _LONGEST
 
 
 def progress_metrics(progress: Progress) -> dict[str, jax.Array]:

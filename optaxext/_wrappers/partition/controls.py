@@ -14,7 +14,7 @@ from optaxext._tree.memory import placed_like
 from optaxext._tree.states import find, replace, require_state
 from optaxext._wrappers.partition.groups import require_group
 from optaxext._wrappers.partition.plateau import observe_loss
-from optaxext._wrappers.partition.transformation import GroupState, PartitionState
+from optaxext._wrappers.partition.state import GroupState, PartitionState
 
 State = TypeVar("State")
 
@@ -97,7 +97,7 @@ def _require_partition(owner: str, state: Any) -> None:
 
 
 def _stored_like(old: Any, new: Any) -> Any:
-    return rebox(old, placed_like(unbox(old), new))
+    return rebox(old, placed_like(unbox(old), unbox(new)))
 
 
 def _map_groups(state: Any, change: Callable[[str, Any], GroupState | None], prefix: str = "") -> Any:

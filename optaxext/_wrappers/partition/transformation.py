@@ -15,15 +15,14 @@ from optaxext._math.norms import global_norm
 from optaxext._protocol.clocks import RateSource, remember_source
 from optaxext._protocol.context import Factors
 from optaxext._protocol.data_clock import DATA_CLOCKS, DataClockState, Span, add, as_weight, length_of, origin, tick
-from optaxext._protocol.declarations import declare_groups
-from optaxext._protocol.descriptions import all_states, describes, description_of, has_stepped, outermost, scalars_of
+from optaxext._protocol.descriptions import all_states, description_of, has_stepped, outermost
+from optaxext._protocol.extensions import as_inner, extension_of
 from optaxext._protocol.filters import accepting_filters
 from optaxext._protocol.inputs import Inputs, value_at
 from optaxext._protocol.notes import note
-from optaxext._protocol.optax_tools import on_set_rate
 from optaxext._protocol.transformation import transformation
 from optaxext._protocol.wrapping import dense_gradients, init_inner, update_inner, zero_updates
-from optaxext._tree.boxes import rebox, rebox_tree
+from optaxext._tree.boxes import rebox_tree
 from optaxext._tree.checks import check_positive, is_traced
 from optaxext._tree.dtypes import Scalar, as_float, cast_like, statistics_dtype
 from optaxext._tree.paths import Leaves, quote_paths
@@ -38,59 +37,14 @@ from optaxext._wrappers.partition.groups import (
     require_group,
     require_members,
 )
-from optaxext._wrappers.partition.plateau import PlateauState, init_plateau
+from optaxext._wrappers.partition.plateau import init_plateau
+
+# Pickles find `GroupState` and `PartitionState` in this module.
+from optaxext._wrappers.partition.state import GroupExtension, GroupState, PartitionState, next_multiplier
 
 Arrays = dict[str, jax.Array]
 
 ALL_FROZEN = "Every parameter is frozen, so nothing will learn. Give some to a Group that has an optimizer."
-
-_settable: Any = on_set_rate(lambda state, rate: _at_rate(state, rate))
-_described: Any = describes(
-    "GroupState",
-    inner=("inner",),
-    rate="learning_rate",
-    rate_factor=lambda state: jnp.where(state.count == 0, _next_multiplier(state), state.multiplier),
-    optional=True,
-    first={"rate_scale": 1, "multiplier": 1, "*": 0},
-    clocks=("count",),
-    restart=("count", "epoch"),
-)
-
-
-@_settable
-@_described
-class GroupState(NamedTuple):
-    """`learning_rate` and `multiplier` are those of the latest update; the rate is None for a ready optimizer."""
-
-    count: jax.Array  # type: ignore[assignment]
-    epoch: jax.Array
-    rate_scale: jax.Array
-    plateau: PlateauState | None
-    learning_rate: jax.Array | None  # before the multiplier
-    multiplier: jax.Array
-    inner: Any
-
-
-@_settable
-@_described
-class ClockedGroupState(NamedTuple):
-    """That of a group that follows the data, by its clock or its `window_power`."""
-
-    count: jax.Array  # type: ignore[assignment]
-    epoch: jax.Array
-    rate_scale: jax.Array
-    plateau: PlateauState | None
-    learning_rate: jax.Array | None
-    multiplier: jax.Array
-    inner: Any
-    data: DataClockState
-
-
-@describes(groups="groups", readings={"clip/count": jnp.int32})
-class PartitionState(NamedTuple):
-    """A frozen group's state is None."""
-
-    groups: dict[str, GroupState | None]
 
 
 @accepting_filters
@@ -131,11 +85,11 @@ def partition(
     def init(leaves: Leaves) -> PartitionState:
         require_members(groups, labels, leaves)
         members = assign(groups, labels, leaves)
-        declare_groups(members, trained)
-        note("group", {path: name for name, paths in members.items() for path in paths})
-        note("frozen", {path: True for name, paths in members.items() if name not in trained for path in paths})
-        is_whole = leaves.arrays and all(leaf is not None for leaf in leaves.selectable.values())
-        if is_whole and not any(members[name] for name in trained):
+        group_of = {path: name for name, paths in members.items() for path in paths}
+        note("group", group_of)
+        note("frozen", {path: True for path, name in group_of.items() if name not in trained})
+        is_whole_model = leaves.arrays and all(leaf is not None for leaf in leaves.selectable.values())
+        if is_whole_model and not any(members[name] for name in trained):
             warnings.warn(ALL_FROZEN, stacklevel=3)
         states = {name: _init_group(group, leaves, members[name]) for name, group in trained.items()}
         for name, group in trained.items():
@@ -149,22 +103,17 @@ def partition(
         states = _trained_states(state, trained)
         flags, nested_flags = _read_active({} if active is None else active, state)
         members, dense = assign(groups, labels, inputs.stored), dense_gradients(inputs)
-        if active is not None:
-            declare_groups(members, trained)
         grads = {name: {path: dense[path] for path in members[name]} for name in trained}
-        factors = {name: _weight_factors(group) for name, group in trained.items()}
         clip: Factors = ()
         if clip_norm is not None:
             refuse_split("clip_norm", inputs.grads, inputs.params)
-            norm = global_norm([_norm(grads[name], factors[name], flags[name], states[name]) for name in trained])
-            clip = clip_factors(inputs, norm, as_float(clip_norm))
+            norms = [_norm(group, grads[name], flags[name], states[name]) for name, group in trained.items()]
+            clip = clip_factors(inputs, global_norm(norms), as_float(clip_norm))
         steps: Arrays = {}
         for name, group in trained.items():
             passed = {**extra, "active": nested_flags[name]} if name in nested_flags else extra
-            time, boost, old = _read_clocks(group, states[name], inputs, extra)
-            step = functools.partial(
-                _step_group, group, inputs, grads[name], factors[name], clip, old, passed, time, boost
-            )
+            clocks, old = _read_clocks(group, states[name], inputs, extra)
+            step = functools.partial(_step_group, group, inputs, grads[name], old, passed, clip, clocks)
             own, states[name] = branch(flags[name], step, functools.partial(_rest, inputs, grads[name], old))
             steps |= own
         return steps, PartitionState({name: states.get(name) for name in state.groups})
@@ -172,33 +121,21 @@ def partition(
     return transformation(init, update)
 
 
+class _Clocks(NamedTuple):
+    time: jax.Array  # at which the schedule is read
+    window_factor: Scalar  # on the rate, from `window_power`
+
+
 def _rate_at(group: Any, clock: jax.Array) -> jax.Array:
     return value_at(group.learning_rate, clock)
 
 
-def _next_multiplier(state: GroupState) -> jax.Array:
-    """What the group's next update multiplies its rate by."""
-    return state.rate_scale * (1 if state.plateau is None else state.plateau.scale)
-
-
-def _at_rate(state: GroupState, rate: Scalar) -> GroupState:
-    """After `optax.tree.set`. A factory's rate is reached through the multiplier; a ready optimizer may inject one."""
-    own = scalars_of(state)
-    if own.learning_rate is None:
-        has_rate = optax.tree.get_all_with_path(state.inner, "learning_rate")
-        return state._replace(inner=optax.tree.set(state.inner, learning_rate=rate)) if has_rate else state
-    unscaled = own.learning_rate * _next_multiplier(own._replace(rate_scale=1))
-    rate_scale = jnp.where(unscaled > 0, jnp.asarray(rate, unscaled.dtype) / unscaled, own.rate_scale)
-    return state._replace(rate_scale=rebox(state.rate_scale, rate_scale))
-
-
-def _init_group(group: Group, params: Leaves, paths: list[str]) -> Any:
+def _init_group(group: Group, params: Leaves, paths: list[str]) -> GroupState:
     count, epoch = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
     time = as_float(0) if group.clock in DATA_CLOCKS else count
     rate = None if group.learning_rate is None else value_at(group.learning_rate, time)
     inner = init_inner(optimizer_at(group, rate), params, paths)
     plateau = None if group.plateau is None else init_plateau(group.plateau)
-    state = GroupState(count, epoch, as_float(1), plateau, jax.tree.map(jnp.copy, rate), as_float(1), inner)
     has_power = is_traced(group.window_power) or group.window_power != 0
     if has_power and any(description_of(own).resuming.filled for own in all_states(inner)):
         raise ValueError(
@@ -206,55 +143,56 @@ def _init_group(group: Group, params: Leaves, paths: list[str]) -> Any:
             "Move it out: accumulate(partition(...), rule), or to the top level of a config."
         )
     if has_power or group.clock in DATA_CLOCKS:
-        return ClockedGroupState(*state, DataClockState(origin(), origin()))
-    return state
+        inner = GroupExtension(inner, DataClockState(origin(), origin()))
+    return GroupState(count, epoch, as_float(1), plateau, jax.tree.map(jnp.copy, rate), as_float(1), inner)
 
 
-def _read_clocks(group: Group, state: Any, inputs: Inputs, extra: Mapping[str, Any]) -> tuple[jax.Array, Any, Any]:
-    """When the schedule is read, the window's factor on the rate, and the state once this update's data has passed."""
+def _read_clocks(
+    group: Group, state: GroupState, inputs: Inputs, extra: Mapping[str, Any]
+) -> tuple[_Clocks, GroupState]:
+    """Reads the group's clocks, and returns its state once this update's data has passed, even if it is inactive."""
     time = state.epoch if group.clock == "epoch" else state.count
-    if not isinstance(state, ClockedGroupState):
-        return time, 1, state
+    inner, data = extension_of(state, GroupExtension)
+    if data is None:
+        return _Clocks(time, 1), state
     span = inputs.context.window.span if inputs.context.window else None
     if span is None:
-        weight, start = extra.get("weight", 1), state.data.seen
-        span = Span(start, add(start, length_of(as_weight(weight) != 0, weight)), jnp.ones((), jnp.int32))
-    middle, data = tick(state.data, span, "token" if group.clock == "token" else "batch")
-    boost = as_float(span.size) ** as_float(group.window_power)
-    return middle if group.clock in DATA_CLOCKS else time, boost, state._replace(data=data)
+        weight = extra.get("weight", 1)
+        end = add(data.seen, length_of(as_weight(weight) != 0, weight))
+        span = Span(data.seen, end, jnp.ones((), jnp.int32))
+    middle, data = tick(data, span, "token" if group.clock == "token" else "batch")
+    window_factor = as_float(span.size) ** as_float(group.window_power)
+    clocks = _Clocks(middle if group.clock in DATA_CLOCKS else time, window_factor)
+    return clocks, state._replace(inner=GroupExtension(inner, data))
 
 
 def _step_group(
     group: Group,
     inputs: Inputs,
     grads: Arrays,
-    factors: Factors,
-    clip: Factors,
     state: GroupState,
     extra: Mapping[str, Any],
-    time: jax.Array,
-    boost: Scalar,
+    clip: Factors,
+    clocks: _Clocks,
 ) -> tuple[Arrays, GroupState]:
-    own = state._replace(inner=None)
-    multiplier = _next_multiplier(own) * boost
+    old_inner, data = extension_of(state, GroupExtension)
+    multiplier = next_multiplier(state) * clocks.window_factor
+    rescale: Factors = ()
     if group.learning_rate is None:
-        rate = None
-        updates, inner = update_inner(
-            optimizer_at(group, None), inputs, grads, state.inner, extra, factors, clip=clip, rescale=(multiplier,)
-        )
+        rate, optimizer, inner, rescale = None, optimizer_at(group, None), old_inner, (multiplier,)
     else:
-        rate = value_at(group.learning_rate, time)
+        rate = value_at(group.learning_rate, clocks.time)
         # With x64 enabled, a float64 rate would promote float32 leaves.
         dtype = np.result_type(np.float32, *{statistics_dtype(inputs.subjects[path]) for path in grads})
         optimizer = optimizer_at(group, (rate * multiplier).astype(dtype))
-        inner = _with_current_hyperparams(
-            state.inner, lambda: init_inner(optimizer, inputs.param_leaves or inputs.grad_leaves, grads)
-        )
-        updates, inner = update_inner(
-            optimizer, inputs, grads, cast_like(state.inner, inner), extra, factors, clip=clip
-        )
-    moved = own._replace(count=optax.safe_increment(own.count), learning_rate=rate, multiplier=multiplier)
-    return updates, choose(has_stepped(state.inner, inner), moved, own)._replace(inner=inner)
+        make_fresh = functools.partial(init_inner, optimizer, inputs.param_leaves or inputs.grad_leaves, grads)
+        inner = cast_like(old_inner, _with_current_hyperparams(old_inner, make_fresh))
+    factors = _weight_factors(group)
+    updates, inner = update_inner(optimizer, inputs, grads, inner, extra, factors, clip=clip, rescale=rescale)
+    before = state._replace(inner=None)
+    after = before._replace(count=optax.safe_increment(state.count), learning_rate=rate, multiplier=multiplier)
+    scalars = choose(has_stepped(old_inner, inner), after, before)
+    return updates, scalars._replace(inner=as_inner(GroupExtension(inner, data)))
 
 
 def _with_current_hyperparams(state: Any, make_fresh: Callable[[], Any]) -> Any:
@@ -276,11 +214,11 @@ def _weight_factors(group: Group) -> Factors:
     return (as_float(group.grad_weight),) if is_traced(group.grad_weight) or group.grad_weight != 1 else ()
 
 
-def _norm(grads: Arrays, factors: Factors, is_active: Any, state: GroupState) -> jax.Array:
-    """A group's share of the global norm. One with a gate of its own keeps a NaN from the other groups."""
-    norm = branch(is_active, lambda: global_norm(list(grads.values()), factors), lambda: as_float(0))
-    is_gated = outermost(state.inner, lambda node: description_of(node).wrappers.gate)
-    return jnp.where(jnp.isfinite(norm), norm, 0) if is_gated else norm
+def _norm(group: Group, grads: Arrays, is_active: Any, state: GroupState) -> jax.Array:
+    """A group's part of the global norm. One that can drop its own step keeps a NaN from the other groups."""
+    norm = branch(is_active, lambda: global_norm(list(grads.values()), _weight_factors(group)), lambda: as_float(0))
+    can_drop_steps = outermost(state.inner, lambda node: description_of(node).wrappers.gate)
+    return jnp.where(jnp.isfinite(norm), norm, 0) if can_drop_steps else norm
 
 
 def _read_active(active: Mapping[str, Any], state: PartitionState) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:

@@ -1,10 +1,11 @@
 """What earlier versions stored, as today's optimizers need it. `restore` and `upgrade` both come here.
 
-Version 0.2.0 opened every state of 0.1.0 as it was. Version 0.3.0 changed these defaults, and with them the state:
+Version 0.2.0 opened every state of 0.1.0 as it was. Version 0.3.0 changed these:
 
 - `average_weights` debiases, and keeps a total share for each parameter.
 - `normuon`, `sinkgd` and a config's `muon` guess no role from a name, so a parameter may now get the other rule.
 - `came` factors narrow matrices, and a model's inferred axes take the place of a default that misread it.
+- `accumulate` has a field for its groups' shares of the open window, and a nested one needs no unit of weight.
 
 A migration goes by what is stored and what is wanted, since a raw state does not say which version made it.
 """
@@ -17,9 +18,10 @@ from typing import Any
 
 import numpy as np
 
+from optaxext._migrations import accumulators
 from optaxext._tree.factors import Shape
 from optaxext._tree.parts import path_of_part
-from optaxext.checkpoint._keys import Key
+from optaxext.checkpoint._keys import Key, Keyed
 from optaxext.checkpoint._refactoring import refactoring
 from optaxext.checkpoint._resizing import Resize, reblockings
 from optaxext.checkpoint._values import Entry
@@ -48,15 +50,16 @@ class Migration:
         return {key: value for key, value in values.items() if key not in taken}
 
 
-def migrate(saved: Mapping[Key, Entry], leaves: Mapping[Key, Any], *, may_predate_0_3: bool) -> Migration:
+def migrate(saved: Mapping[Key, Entry], like: Keyed, *, may_predate_0_3: bool) -> Migration:
     """Since 0.3.0, roles and axes differ only if the user changed them, and then a restore refuses."""
     old = {key: entry.shape for key, entry in saved.items()}
-    new = {key: tuple(getattr(leaf, "shape", ())) for key, leaf in leaves.items()}
+    new = {key: tuple(getattr(leaf, "shape", ())) for key, leaf in like.leaves.items()}
     migration = Migration()
     _add_total_shares(migration, saved, new)
     if may_predate_0_3:
         for step in (_restart_changed_roles, _split_into_parts, _refactor_moments, _follow_other_axes):
             step(migration, old, new)
+        accumulators.migrate(migration, saved, like)
     return migration
 
 
