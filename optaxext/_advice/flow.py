@@ -1,11 +1,11 @@
 """What each parameter's update is made of, read from a trace of `update`.
 
 Every value of the traced program carries tags for what it has been through. A mistake in the order of a chain is a pair
-of tags that meet where they should not, whichever library the links come from.
+of tags that meet where they should not, whichever library the links come from. Our own transformations label what
+their arithmetic would not show, such as rounding; see `_protocol/annotations.py`.
 """
 
 import enum
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,8 +17,8 @@ from optaxext._program import calls
 from optaxext._program.graph import Graph, Op
 from optaxext._program.marks import Label
 from optaxext._program.zeros import is_literal_zero
-from optaxext._protocol.descriptions import description_named, is_described
-from optaxext._protocol.notes import RESCALE_SCOPE, ROUNDING_SCOPE, STATE_SCOPE, STEP_SCOPE
+from optaxext._protocol.annotations import Event, annotating, annotation_p
+from optaxext._protocol.descriptions import is_described
 from optaxext._tree.paths import Leaves
 
 
@@ -48,7 +48,6 @@ _NONE: Tags = frozenset()
 _ARITHMETIC = {"add", "sub", "mul", "div", "neg", "max", "min", "clamp"}
 _ROOTS = {"sqrt", "rsqrt", "pow"}
 _OF_WEIGHT = frozenset([Tag.WEIGHT, Tag.DECAYED, Tag.SCALED_WEIGHT])
-_OWNER = re.compile(re.escape(STATE_SCOPE) + r"(\w+)")
 
 
 def update_tags(
@@ -61,10 +60,11 @@ def update_tags(
         return {path: found[path] for path in weights}
 
     arrays = params.arrays
-    graph = Graph.of(jax.make_jaxpr(updates)(arrays, arrays, state, dict(extra or {})))
+    with annotating():
+        graph = Graph.of(jax.make_jaxpr(updates)(arrays, arrays, state, dict(extra or {})))
     sources = [frozenset([Tag.GRADIENT])] * len(arrays) + [frozenset([Tag.WEIGHT])] * len(arrays) + _state_tags(state)
-    sources += [_NONE] * (len(graph.inputs) - len(sources))
-    return dict(zip(sorted(arrays), _follow(graph, sources, ""), strict=True))
+    sources += [_NONE] * (len(graph.inputs) - len(sources))  # the extra arguments
+    return dict(zip(sorted(arrays), _follow(graph, sources), strict=True))
 
 
 def is_rounded(tags: Tags) -> bool:
@@ -81,69 +81,98 @@ def _state_tags(state: Any) -> list[Tags]:
     return tags
 
 
-def _follow(graph: Graph, inputs: Sequence[Tags], scope: str) -> list[Tags]:
+def _follow(graph: Graph, inputs: Sequence[Tags]) -> list[Tags]:
+    """The tags of a program's results, from those of its inputs."""
     known = dict(zip(graph.inputs, inputs, strict=True))
     for op in graph.ops:
-        known.update(
-            zip(op.outputs, _through(op, [known.get(value, _NONE) for value in op.inputs], scope), strict=True)
-        )
+        operands = [known.get(value, _NONE) for value in op.inputs]
+        known.update(zip(op.outputs, _through(op, operands), strict=True))
     return [known.get(value, _NONE) for value in graph.results]
 
 
-def _through(op: Op, inputs: list[Tags], outer: str) -> list[Tags]:
-    own, count = str(op.equation.source_info.name_stack), len(op.outputs)
-    scope, programs = f"{outer}/{own}", calls.programs(op)
+def _through(op: Op, inputs: list[Tags]) -> list[Tags]:
+    """The tags of each of the op's results."""
+    if op.name == annotation_p.name:
+        return [_after_event(op.equation.params["event"], *inputs)]
     if op.label is not None:
         return [_NONE if op.label is Label.ZERO else inputs[-1]]
+    programs = calls.programs(op)
     if not programs:
-        return [_combined(op, inputs, scope)] * count
-    added = _NONE
-    if ROUNDING_SCOPE in own:
-        return [_in_window(inputs[0] | {Tag.OWN_ROUNDING}, scope)] * count
-    if STEP_SCOPE in own:
-        owner = description_named(_OWNER.findall(scope)[-1])
-        if owner.wrappers.rounds:
-            is_second = Tag.OWN_ROUNDING in inputs[0]
-            rounded = {Tag.ROUNDED, Tag.CHANGED_AFTER_OWN_ROUNDING} if is_second else {Tag.ROUNDED}
-            return [_in_window(inputs[0] | rounded, scope)] * count
-        # A rule's own use of the parameter is in its notes. Its first argument is the gradient.
-        inputs = [inputs[0], *(tags - _OF_WEIGHT for tags in inputs[1:])]
-        if owner.reports.ramps:
-            added = frozenset([Tag.RAMPED])
-        elif owner.rate is not None and Tag.RAMPED in inputs[0]:  # all our optimizers normalise, some with no moments
-            added = frozenset([Tag.RAMP_CANCELLED])
-    bodies = list(enumerate(programs))[op.name == "while" :]
-    outcomes = [_follow(body, [inputs[place] for place in calls.operand_places(op, at)], scope) for at, body in bodies]
-    return [added.union(*same) for same in zip(*outcomes, strict=True)]
+        return [_combined(op, inputs)] * len(op.outputs)
+    results = [_NONE] * len(op.outputs)
+    for index, program in enumerate(programs):
+        if op.name == "while" and index == 0:  # the loop's condition
+            continue
+        own = _follow(program, [inputs[place] for place in calls.operand_places(op, index)])
+        results = [earlier | tags for earlier, tags in zip(results, own, strict=True)]
+    return results
 
 
-def _combined(op: Op, inputs: list[Tags], scope: str) -> Tags:
+def _after_event(event: Event, tags: Tags, source: Tags) -> Tags:
+    match event:
+        case Event.ROUNDED_BY_OPTIMIZER:
+            return source | {Tag.OWN_ROUNDING}
+        case Event.ROUNDED_BY_LINK if Tag.OWN_ROUNDING in source:
+            return source | {Tag.ROUNDED, Tag.CHANGED_AFTER_OWN_ROUNDING}
+        case Event.ROUNDED_BY_LINK:
+            return source | {Tag.ROUNDED}
+        case Event.RESCALED:
+            return source
+        case Event.NORMALISED if Tag.RAMPED in source:
+            return tags | {Tag.RAMP_CANCELLED}
+        case Event.RAMPED:
+            return tags | {Tag.RAMPED}
+        case Event.READ_BY_RULE:
+            return tags - _OF_WEIGHT
+        case Event.ENTERS_WINDOW:
+            return tags - {Tag.WINDOWED}
+        case Event.LEAVES_WINDOW:
+            return _out_of_window(tags)
+    return tags
+
+
+def _out_of_window(tags: Tags) -> Tags:
+    """An accumulator lets its update out only when a window closes, so what went into it is no longer a mistake."""
+    if not tags:
+        return tags
+    if Tag.WEIGHT in tags:
+        tags |= {Tag.DECAYED}
+    return (tags - {Tag.STATE, Tag.WEIGHT, Tag.SCALED_WEIGHT}) | {Tag.WINDOWED}
+
+
+def _combined(op: Op, inputs: list[Tags]) -> Tags:
+    """The tags of the result of a primitive that calls no program."""
     name = op.name
     if name == "mul" and any(map(is_literal_zero, op.inputs)):
         return _NONE
-    tags = set(_NONE.union(*inputs) - {Tag.FLAG})
     if name == "convert_element_type" and (op.inputs[0].aval.dtype == np.bool_ or Tag.FLAG in inputs[0]):
         return frozenset([Tag.FLAG])
     if op.outputs and getattr(op.outputs[0].aval, "dtype", None) == np.bool_:
         return _NONE
+    tags = set(_NONE.union(*inputs) - {Tag.FLAG})
     if name.startswith("reduce_") or name == "dot_general":
         tags -= _OF_WEIGHT | {Tag.RAMP_IN_MOMENTS}
     if name in ("mul", "div") and Tag.WEIGHT in tags and Tag.WINDOWED not in tags:
         tags.add(Tag.SCALED_WEIGHT)
-    is_neutral = RESCALE_SCOPE in scope or any(Tag.FLAG in own for own in inputs)
-    if name in _ARITHMETIC and not is_neutral:
+    only_selects = any(Tag.FLAG in own for own in inputs)
+    if name in _ARITHMETIC and not only_selects:
         if Tag.ROUNDED in tags:
             tags.add(Tag.CHANGED_AFTER_ROUNDING)
         if Tag.OWN_ROUNDING in tags:
             tags.add(Tag.CHANGED_AFTER_OWN_ROUNDING)
-    tags |= _ramp_tags(name, inputs)
-    if name in ("add", "sub") and Tag.WINDOWED in tags and not _is_in_window(scope):
-        others = _NONE.union(*(own for own in inputs if Tag.WINDOWED not in own))
-        if Tag.SCALED_WEIGHT in others:
-            tags.add(Tag.DECAY_AFTER_WINDOW)
-        elif Tag.STATE in others and Tag.WEIGHT not in others:
-            tags.add(Tag.STATE_AFTER_WINDOW)
-    return _in_window(frozenset(tags), scope)
+    if name in ("add", "sub") and Tag.WINDOWED in tags:
+        tags |= _added_to_window(inputs)
+    return frozenset(tags | _ramp_tags(name, inputs))
+
+
+def _added_to_window(inputs: list[Tags]) -> set[Tag]:
+    """The mistake, if any, of adding something from outside an accumulator to its update."""
+    outside = _NONE.union(*(own for own in inputs if Tag.WINDOWED not in own))
+    if Tag.SCALED_WEIGHT in outside:
+        return {Tag.DECAY_AFTER_WINDOW}
+    if Tag.STATE in outside and Tag.WEIGHT not in outside:
+        return {Tag.STATE_AFTER_WINDOW}
+    return set()
 
 
 def _ramp_tags(name: str, inputs: list[Tags]) -> set[Tag]:
@@ -154,18 +183,3 @@ def _ramp_tags(name: str, inputs: list[Tags]) -> set[Tag]:
     if name in _ROOTS and Tag.RAMP_IN_MOMENTS in inputs[0]:
         return {Tag.RAMP_CANCELLED}
     return {Tag.RAMP_CANCELLED} if name == "sign" and is_ramped else set()
-
-
-def _in_window(tags: Tags, scope: str) -> Tags:
-    """What a value becomes in an accumulator, which lets it out only when a window closes."""
-    if not _is_in_window(scope):
-        return tags
-    return (
-        tags - {Tag.STATE, Tag.WEIGHT, Tag.SCALED_WEIGHT}
-        | {Tag.WINDOWED}
-        | ({Tag.DECAYED} if Tag.WEIGHT in tags else _NONE)
-    )
-
-
-def _is_in_window(scope: str) -> bool:
-    return any(description_named(owner).buffers for owner in _OWNER.findall(scope))

@@ -9,7 +9,8 @@ import optax
 from optaxext._math.norms import limit_norm, rms
 from optaxext._math.reads import Gradient, spread
 from optaxext._protocol.descriptions import describes
-from optaxext._protocol.rule import Leaf, LeafRule, Slots, Stepped, StoredArray, from_rule
+from optaxext._protocol.driver import from_rule
+from optaxext._protocol.rule import Leaf, LeafRule, Slots, Stepped, StoredArray
 from optaxext._tree.axes import DEFAULT_AXES, AxesRules
 from optaxext._tree.checks import check_count, check_range
 from optaxext._tree.dtypes import Scalar, as_float

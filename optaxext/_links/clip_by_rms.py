@@ -6,7 +6,8 @@ import optax
 
 from optaxext._math.norms import limit_norm, rms
 from optaxext._math.reads import Gradient, spread
-from optaxext._protocol.rule import Leaf, LeafRule, Slots, Stepped, from_rule
+from optaxext._protocol.driver import from_rule
+from optaxext._protocol.rule import Leaf, LeafRule, Slots, Stepped
 from optaxext._tree.axes import DEFAULT_AXES, AxesRules
 from optaxext._tree.checks import check_positive
 from optaxext._tree.dtypes import Scalar, as_float

@@ -15,7 +15,8 @@ from optaxext._math.reads import Gradient
 from optaxext._math.safe import above_zero
 from optaxext._math.statistics import Normalizer
 from optaxext._protocol.descriptions import describes
-from optaxext._protocol.rule import Leaf, LeafRule, Slots, Stepped, StoredArray, from_rule
+from optaxext._protocol.driver import from_rule
+from optaxext._protocol.rule import Leaf, LeafRule, Slots, Stepped, StoredArray
 from optaxext._tree.axes import DEFAULT_AXES, AxesRules
 from optaxext._tree.checks import check_count, check_range, is_traced
 from optaxext._tree.dtypes import Scalar, as_float, statistics_dtype

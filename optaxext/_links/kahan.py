@@ -11,7 +11,8 @@ from optaxext._math.reads import Gradient
 from optaxext._math.residues import step_with_byte, step_with_float
 from optaxext._math.rounding import even_noise, next_count
 from optaxext._protocol.descriptions import describes
-from optaxext._protocol.rule import Leaf, LeafRule, Slots, Stepped, StoredArray, from_rule
+from optaxext._protocol.driver import from_rule
+from optaxext._protocol.rule import Leaf, LeafRule, Slots, Stepped, StoredArray
 from optaxext._tree.checks import check_choice
 from optaxext._tree.dtypes import is_half, widen
 

@@ -5,7 +5,8 @@ import optax
 
 from optaxext._math.norms import parameter_scale
 from optaxext._math.reads import Gradient, scale, spread
-from optaxext._protocol.rule import Leaf, LeafRule, Slots, Stepped, from_rule
+from optaxext._protocol.driver import from_rule
+from optaxext._protocol.rule import Leaf, LeafRule, Slots, Stepped
 from optaxext._tree.axes import DEFAULT_AXES, AxesRules
 from optaxext._tree.checks import check_range
 from optaxext._tree.dtypes import Scalar, as_float

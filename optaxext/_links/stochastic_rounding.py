@@ -11,7 +11,8 @@ import optax
 from optaxext._math.reads import Gradient
 from optaxext._math.rounding import next_count, stochastic_step, stream_key, uniform_noise
 from optaxext._protocol.descriptions import describes
-from optaxext._protocol.rule import Leaf, LeafRule, Slots, Stepped, from_rule
+from optaxext._protocol.driver import from_rule
+from optaxext._protocol.rule import Leaf, LeafRule, Slots, Stepped
 from optaxext._tree.checks import check_count
 from optaxext._tree.dtypes import is_half, widen
 

@@ -10,7 +10,8 @@ import optax
 from optaxext import schedules
 from optaxext._math.reads import Gradient, scale
 from optaxext._protocol.descriptions import describes
-from optaxext._protocol.rule import Leaf, LeafRule, Slots, Stepped, from_rule
+from optaxext._protocol.driver import from_rule
+from optaxext._protocol.rule import Leaf, LeafRule, Slots, Stepped
 from optaxext._tree.dtypes import Scalar, as_float
 
 

@@ -17,8 +17,9 @@ from optaxext._math.reads import Gradient, scale
 from optaxext._optimizers.slots import Slot, read_slots, stored_arrays, written_slots
 from optaxext._optimizers.states import check_state, is_built_in
 from optaxext._protocol.descriptions import description_of
+from optaxext._protocol.driver import from_rule
 from optaxext._protocol.inputs import value_at
-from optaxext._protocol.rule import DECAY_MASK, MATRICES, Leaf, LeafRule, Slots, Stepped, from_rule, is_decayed
+from optaxext._protocol.rule import DECAY_MASK, MATRICES, Leaf, LeafRule, Slots, Stepped, is_decayed
 from optaxext._tree.axes import DEFAULT_AXES, AxesRules
 from optaxext._tree.checks import check_rate, is_traced
 from optaxext._tree.dtypes import statistics_dtype, widen

@@ -1,18 +1,19 @@
 """What a wrapper tells those of our transformations that lie inside it.
 
 A wrapper hands on float32 views of half-precision leaves, and gradients that it has scaled, since that is what any
-Optax optimizer needs. Ours want what lies behind those: the true dtypes, to round a weight, and the original arrays,
-so that no view is ever stored. The code in between may map over the state and drop extra arguments, so neither can
-carry this. It is a context, as `jax.default_matmul_precision` is, and like that it is part of jit's cache key.
+Optax optimizer needs. Our transformations want what lies behind those: the true dtypes, to round a weight, and the
+original arrays, so that no view is ever stored. A nested accumulator or a clock also needs the window's weight.
 
-A jit in between that has captured one of the context's arrays must not be reused, so it is traced at every call.
+A user's wrapper in between may drop extra arguments and map over the state, so neither can carry this. It is therefore
+a context, as `jax.default_matmul_precision` is. A wrapper calls what it wraps inside `provided`, and each of our
+transformations starts with `received`. From there on it is an ordinary argument, `Inputs.context`.
 """
 
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -20,24 +21,45 @@ from jax.extend.core import get_opaque_trace_state
 
 from optaxext._protocol.data_clock import WindowInfo
 from optaxext._protocol.descriptions import all_states, description_of, is_ours, outermost
+from optaxext._tree.checks import is_traced
 
 Arrays = Mapping[str, jax.Array]
 Factors = tuple[jax.Array, ...]
 
+_FIRST, _LAST = 0, -1
+
 
 class Views(NamedTuple):
-    """`views[path]` is `originals[path]`, widened and multiplied by each of `factors`."""
+    """`views[path]` is `originals[path]`, widened and multiplied by each of `factors`.
+
+    Reading the original in place of its view saves memory, and changes no result.
+    """
 
     views: Arrays
     originals: Arrays
     factors: Factors = ()
 
     def are(self, arrays: Arrays) -> bool:
-        """Whether `arrays` are the very views. After a link that changed them, or a jit, they are not."""
+        """Whether `arrays` are these views, untouched. After a link that changed them, or a jit, they are not."""
         return all(self.views.get(path) is array for path, array in arrays.items())
 
 
 NO_VIEWS = Views({}, {})
+
+
+class RoundingRequests:
+    """The paths that a wrapper must round at the end of a chain which goes on after its optimizer."""
+
+    def __init__(self) -> None:
+        self.paths: set[str] = set()
+        self._trace = get_opaque_trace_state()
+
+    def take(self, paths: Iterable[str]) -> bool:
+        """Returns whether the wrapper will round `paths`. Behind a jit, its cache would hide the request."""
+        if self._trace != get_opaque_trace_state():
+            return False
+        self.paths.update(paths)
+        return True
 
 
 class WrapperContext(NamedTuple):
@@ -47,6 +69,11 @@ class WrapperContext(NamedTuple):
     clip: Factors = ()  # for the first link: those of the gradients' factors that a spike guard must see through
     rescale: Factors = ()  # for the last link: what to multiply its updates by, before it rounds them
     window: WindowInfo | None = None  # the window whose mean the gradients are
+    rounding: RoundingRequests | None = None
+
+    def hand_over_rounding(self, paths: Iterable[str]) -> bool:
+        """Leaves the rounding of `paths` to a wrapper, and returns whether there is one to take it."""
+        return self.rounding is not None and self.rounding.take(paths)
 
 
 NO_CONTEXT = WrapperContext()
@@ -58,96 +85,109 @@ class InnerCall:
 
     context: WrapperContext
     state: Any
-    trace: Any
     is_rescaled: bool = False  # whether the last link has taken `context.rescale`
-    captures: ClassVar[int] = 0  # how often an inner trace has captured a context's arrays
 
 
+# Two variables, since jit's cache keeps its keys alive, and so must not be given the arrays.
 _call: contextvars.ContextVar[InnerCall | None] = contextvars.ContextVar("optaxext_inner_call", default=None)
 _cache_key = jax.make_user_context()
 
 
 @contextlib.contextmanager
 def provided(context: WrapperContext, state: Any) -> Iterator[InnerCall]:
-    """Around a wrapper's call of the transformation whose state is `state`."""
-    call = InnerCall(_needed(context, state), state, get_opaque_trace_state())
+    """Goes around a wrapper's call of the transformation whose state is `state`."""
+    call = InnerCall(_without_unread_arrays(context, state), state)
     with _activated(None if context is NO_CONTEXT else call):
         yield call
 
 
 @contextlib.contextmanager
 def received(state: Any) -> Iterator[WrapperContext]:
-    """Around the work of one of our transformations, which hands on only what it provides itself."""
+    """Goes around the work of one of our transformations, which hands on only what it provides itself."""
     call = _call.get()
     if call is None:
         yield NO_CONTEXT
         return
-    clip = call.context.clip if _is_link(state, call.state, 0) else ()
-    rescale = call.context.rescale if _is_link(state, call.state, -1) else ()
-    context = _needed(call.context._replace(clip=clip, rescale=rescale), state)
-    call.is_rescaled |= bool(context.rescale)
-    if any(_held_arrays(context)) and get_opaque_trace_state() != call.trace:
-        InnerCall.captures += 1
+    clip = call.context.clip if _is_end_of(call.state, _FIRST, state) else ()
+    rescale = call.context.rescale if _is_end_of(call.state, _LAST, state) else ()
+    context = _without_unread_arrays(call.context._replace(clip=clip, rescale=rescale), state)
+    if context.rescale:
+        call.is_rescaled = True
     with _activated(None):
         yield context
 
 
 @contextlib.contextmanager
 def _activated(call: InnerCall | None) -> Iterator[None]:
-    context = call.context if call else NO_CONTEXT
-    held = _held_arrays(context)
-    key = (context.half_dtypes, held, InnerCall.captures) if any(held) else context.half_dtypes or None
     token = _call.set(call)
     try:
-        with _cache_key(key):
+        with _cache_key(_key_of(call.context) if call else None):
             yield
     finally:
         _call.reset(token)
 
 
-def _held_arrays(context: WrapperContext) -> tuple[bool, ...]:
-    """Views do not count: they are used only for the very arrays that they stand for."""
-    return bool(context.clip), bool(context.rescale), bool(context.window)
+def _key_of(context: WrapperContext) -> Hashable:
+    """A jit in between may be reused only under an equal context, since it has captured the context's scalars.
+
+    Views do not count: they are used only for the very arrays that they stand for.
+    """
+    scalars, structure = jax.tree.flatten((context.clip, context.rescale, context.window))
+    if not scalars:
+        return context.half_dtypes or None
+    # The wrapper learns from `is_rescaled` what became of a multiplier, so for that the last link must really run.
+    if context.rescale or any(map(is_traced, scalars)):
+        return object()  # equal to no other key
+    return context.half_dtypes, structure, tuple(np.asarray(scalar).tobytes() for scalar in scalars)
 
 
-def _needed(context: WrapperContext, state: Any) -> WrapperContext:
-    """Without the arrays that nothing in `state` reads."""
+def _without_unread_arrays(context: WrapperContext, state: Any) -> WrapperContext:
+    """Drops the scalars that nothing in `state` reads, so that they cost no jit its cache."""
+    first, last = _end_of(state, _FIRST), _end_of(state, _LAST)
+    if context.clip and not (is_ours(first) and _has_any(first, "gate")):
+        context = context._replace(clip=())
+    if context.rescale and not (is_ours(last) and _has_any(last, "rounds", "may_round")):
+        context = context._replace(rescale=())
+    if all(not is_traced(factor) and factor == 1 for factor in context.rescale):
+        context = context._replace(rescale=())
+    if context.window and not _has_any(state, "reads_window"):
+        context = context._replace(window=None)
+    return context
 
-    def is_read(tree: Any, fact: str) -> bool:
-        return any(getattr(description_of(own).wrappers, fact) for own in all_states(tree))
 
-    first, last = _link(state, 0), _link(state, -1)
-    takes_rescale = context.rescale and is_ours(last) and (is_read(last, "rounds") or is_read(last, "may_round"))
-    return context._replace(
-        clip=context.clip if context.clip and is_ours(first) and is_read(first, "gate") else (),
-        rescale=context.rescale if takes_rescale else (),
-        window=context.window if context.window and is_read(state, "reads_window") else None,
-    )
+def _has_any(tree: Any, *facts: str) -> bool:
+    """Whether a state in `tree` has one of these facts of `ForWrappers`."""
+    return any(getattr(description_of(state).wrappers, fact) for state in all_states(tree) for fact in facts)
 
 
 def ends_with_rounding_link(state: Any) -> bool:
-    return description_of(_link(state, -1)).wrappers.rounds
+    return description_of(_end_of(state, _LAST)).wrappers.rounds
 
 
 def goes_on_after_optimizer(state: Any) -> bool:
     """Whether something other than a rounding link may change the updates of an optimizer that rounds."""
-    last = _link(state, -1)
-    ends_with_it = is_ours(last) and rounding_optimizers(last)
-    return bool(rounding_optimizers(state)) and not ends_with_it and not ends_with_rounding_link(state)
+    last = _end_of(state, _LAST)
+    ends_with_optimizer = is_ours(last) and _has_any(last, "may_round")
+    return _has_any(state, "may_round") and not ends_with_optimizer and not ends_with_rounding_link(state)
 
 
 def rounding_optimizers(state: Any) -> list[Any]:
     return [own for own in all_states(state) if description_of(own).wrappers.may_round]
 
 
-def _link(state: Any, end: int) -> Any:
-    """The first or last link of a chain's state."""
-    return _link(state[end], end) if type(state) is tuple and state else state
+def _end_of(chain: Any, end: int) -> Any:
+    """The state of a chain's first or last link. Any other state is its own."""
+    while type(chain) is tuple and chain:
+        chain = chain[end]
+    return chain
 
 
-def _is_link(state: Any, chain: Any, end: int) -> bool:
-    """After a jit it is another object, and is known by being the only one of its type."""
-    link = _link(chain, end)
-    if state is link or type(state) is not type(link):
-        return state is link
-    return sum(type(own) is type(link) for own in outermost(chain, is_ours)) == 1
+def _is_end_of(chain: Any, end: int, state: Any) -> bool:
+    """Whether `state` is that link's. After a jit it is another object, and is known as the only one of its type."""
+    link = _end_of(chain, end)
+    if state is link:
+        return True
+    if type(state) is not type(link):
+        return False
+    same_type = [own for own in outermost(chain, is_ours) if type(own) is type(link)]
+    return len(same_type) == 1

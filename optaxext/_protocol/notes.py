@@ -16,10 +16,6 @@ from jax.interpreters import mlir
 
 from optaxext._program.versions import equations_in
 
-# Named scopes, by which a traced update shows whose work each equation is. A state's stored name follows the first.
-STATE_SCOPE, STEP_SCOPE, RESCALE_SCOPE = "optaxext.", "optaxext_leaf_step", "optaxext_multiplier"
-ROUNDING_SCOPE = "optaxext_own_rounding"
-
 Notes = dict[str, dict[str, Any]]  # by topic, then by path
 
 

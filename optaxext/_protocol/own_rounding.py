@@ -4,22 +4,19 @@ A rounded update is handed on as a weakly typed float32. Later links then get ev
 keeps the weight's dtype, on which `equinox.apply_updates` relies.
 """
 
-import contextlib
-import contextvars
 import functools
 import sys
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import get_opaque_trace_state
 from jax.extend.core.primitives import convert_element_type_p
 
 from optaxext._math.reads import Gradient
 from optaxext._math.rounding import stream_key, unbiased_step
-from optaxext._protocol.notes import ROUNDING_SCOPE
+from optaxext._protocol.annotations import Event, annotate, annotating
 from optaxext._tree.paths import ANY_PATH
 
 # Sets these random bits apart from those that round a momentum in the same step.
@@ -37,42 +34,21 @@ def is_left_to_later(path: str) -> bool:
     return path in _left_to_later.value or ANY_PATH in _left_to_later.value
 
 
-class _Collector(NamedTuple):
-    trace: Any
-    paths: set[str]
-
-
-_collector: contextvars.ContextVar[_Collector | None] = contextvars.ContextVar("optaxext_rounding", default=None)
-
-
-@contextlib.contextmanager
-def rounding_collected() -> Iterator[set[str]]:
-    """Around a wrapper's call of a chain that goes on after its optimizer. Yields the paths that it must then round."""
-    token = _collector.set(collector := _Collector(get_opaque_trace_state(), set()))
-    try:
-        yield collector.paths
-    finally:
-        _collector.reset(token)
-
-
-def handed_to_wrapper(paths: Iterable[str]) -> bool:
-    """Leaves the rounding to a wrapper that collects it, if there is one. A jit in between could hide the request."""
-    collector = _collector.get()
-    if collector is None or collector.trace != get_opaque_trace_state():
-        return False
-    collector.paths.update(paths)
-    return True
-
-
 def weight_key(count: jax.Array) -> jax.Array:
     """The key with which all weights are rounded in the step of this count."""
     return stream_key(count.astype(jnp.uint32), _WEIGHT_STREAM)
 
 
 def rounded(update: Gradient, weight: jax.Array, key: jax.Array, dtype: np.dtype, stack: tuple[int, ...]) -> jax.Array:
-    """`unbiased_step`, as one call that a trace shows by its scope."""
-    with jax.named_scope(ROUNDING_SCOPE):
-        return _rounded(update, weight, key, dtype, stack)
+    """The update that lands `weight` on a number of `dtype`, without bias."""
+    with annotating(False):
+        step = _rounded(update, weight, key, dtype, stack)
+    return annotate(step, Event.ROUNDED_BY_OPTIMIZER, update.array)
+
+
+def rescaled(update: jax.Array, factors: tuple[jax.Array, ...]) -> jax.Array:
+    """`update` times a group's multipliers, which are 1 unless the user has changed them."""
+    return annotate(Gradient(update, factors).value, Event.RESCALED, update) if factors else update
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))

@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import optax
 
 from optaxext._protocol.context import WrapperContext, received
-from optaxext._protocol.descriptions import bare, describes, description_of, is_ours, is_packed, map_own, stored_name
+from optaxext._protocol.descriptions import bare, describes, description_of, is_ours, is_packed, map_own
 from optaxext._protocol.inputs import Inputs, read_inputs
-from optaxext._protocol.notes import STATE_SCOPE
 from optaxext._protocol.own_rounding import is_equinox_model, weakly_typed
 from optaxext._tree.boxes import rebox, unbox
 from optaxext._tree.dtypes import cast_like, is_half
@@ -59,8 +58,7 @@ def transformation(
             steps, inner = step(inputs._replace(readings=readings), old.inner, extra)
             new = WatchedState(readings, inner)
         else:
-            with jax.named_scope(STATE_SCOPE + stored_name(old)):
-                steps, new = update(inputs, bare(old), **extra)
+            steps, new = update(inputs, bare(old), **extra)
         return steps, map_own(lambda before, after: rebox(before, cast_like(unbox(before), after)), old, new)
 
     def update_fn(updates: optax.Updates, state: Any, params: optax.Params = None, **extra: Any) -> tuple[Any, Any]:
@@ -80,8 +78,11 @@ def _update_tree(inputs: Inputs, steps: Mapping[str, jax.Array], is_equinox: boo
     on, so their updates are weak only for Equinox, where the weights would otherwise turn float32.
     """
     tree = inputs.grad_leaves.updates(steps, inputs.param_leaves)
-    half = [path for path, leaf in inputs.stored.arrays.items() if is_half(leaf)]
-    weak = [path for path in half if is_equinox or path not in steps or inputs.is_rounded.get(path)]
+    weak = []
+    for path, leaf in inputs.stored.arrays.items():
+        is_exact = path not in steps or inputs.is_rounded.get(path)  # adding it in half precision loses nothing
+        if is_half(leaf) and (is_exact or is_equinox):
+            weak.append(path)
     if not weak:
         return tree
     leaves = Leaves.of(tree)
@@ -100,7 +101,7 @@ def _as_stored(leaves: Leaves, context: WrapperContext) -> Leaves:
 
 
 def _mirroring(tree: Any, placeholder: Any) -> Any:
-    """`optax.tree.map_params` finds the fields that mirror the parameters by where `init` puts its placeholder."""
+    """Puts the placeholder in the fields that mirror the parameters, which is how `optax.tree.map_params` finds them."""
 
     def visit(state: Any) -> Any:
         if not is_ours(state):

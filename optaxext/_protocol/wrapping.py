@@ -4,7 +4,6 @@
 of half-precision leaves. So any Optax optimizer keeps float32 statistics, and never meets an integer.
 """
 
-import contextlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -18,6 +17,7 @@ from optaxext._protocol.context import (
     NO_CONTEXT,
     NO_VIEWS,
     Factors,
+    RoundingRequests,
     Views,
     WrapperContext,
     ends_with_rounding_link,
@@ -28,14 +28,8 @@ from optaxext._protocol.context import (
 from optaxext._protocol.data_clock import WindowInfo
 from optaxext._protocol.descriptions import is_ours, repack, unpack
 from optaxext._protocol.inputs import Inputs
-from optaxext._protocol.notes import RESCALE_SCOPE, muted, without_notes
-from optaxext._protocol.own_rounding import (
-    handed_to_wrapper,
-    rounded,
-    rounding_collected,
-    rounding_left_to_later,
-    weight_key,
-)
+from optaxext._protocol.notes import muted, without_notes
+from optaxext._protocol.own_rounding import rescaled, rounded, rounding_left_to_later, weight_key
 from optaxext._tree.checks import is_traced
 from optaxext._tree.dtypes import cast_like, is_half, is_trainable, update_dtype, widen
 from optaxext._tree.memory import on_device
@@ -54,25 +48,35 @@ def as_transformation(name: str, value: Any) -> optax.GradientTransformationExtr
 
 
 def init_inner(inner: optax.GradientTransformation, params: Leaves, paths: Iterable[str]) -> Any:
-    """The state of `inner` for the parameters at `paths`: our parts from their true dtypes, the others from views."""
-    own = {path: params.arrays[path] for path in paths}
-    if not any(map(is_half, own.values())):
-        return inner.init(params.only(_views(own)))
+    """The state of `inner` for the parameters at `paths`.
+
+    Our own states are made for the parameters' true dtypes, and all others for float32 views of them.
+    """
+    arrays = {path: params.arrays[path] for path in paths}
+
+    def init_on_views() -> Any:
+        return inner.init(params.only(_views(arrays)))
+
+    if not any(map(is_half, arrays.values())):
+        return init_on_views()
+    as_stored = {path: array if is_half(array) else _view(array) for path, array in arrays.items()}
     try:
         with jax.numpy_dtype_promotion("standard"):  # Optax's parts will get float32, whatever they make of this
-            state = inner.init(params.only({path: x if is_half(x) else _view(x) for path, x in own.items()}))
+            state = inner.init(params.only(as_stored))
     except ValueError:
         # `optax.inject_hyperparams` rounds settings to the parameters' dtype, and 0.999 to 1. A true fault comes again.
-        return inner.init(params.only(_views(own)))
-    unpacked = unpack(state)
-    if not any(map(is_trainable, jax.tree.leaves(unpacked, is_leaf=is_ours))):
+        return init_on_views()
+    narrow = unpack(state)
+    has_foreign_floats = any(map(is_trainable, jax.tree.leaves(narrow, is_leaf=is_ours)))
+    if not has_foreign_floats:
         return state
     try:
         with muted(), without_notes():
-            wide = unpack(inner.init(params.only(_views(own))))
+            wide = unpack(init_on_views())
     except ValueError:  # from a selector that picks leaves by their dtype
-        wide = jax.tree.map(_view, unpacked, is_leaf=is_ours)
-    return repack(state, jax.tree.map(lambda a, b: a if is_ours(a) else b, unpacked, wide, is_leaf=is_ours))
+        wide = jax.tree.map(_view, narrow, is_leaf=is_ours)
+    merged = jax.tree.map(lambda own, other: own if is_ours(own) else other, narrow, wide, is_leaf=is_ours)
+    return repack(state, merged)
 
 
 def update_inner(
@@ -92,35 +96,55 @@ def update_inner(
     The gradients are multiplied by `factors` and `clip`, and the updates by `rescale`. Without a `window`, that
     of an accumulator further out is passed on.
     """
-    originals, earlier = inputs.unscaled(grads)
-    factors, rescale = (*earlier, *factors, *clip), (*inputs.context.rescale, *rescale)
-    if all(grad is inputs.grads.get(path) for path, grad in grads.items()):
-        clip = (*inputs.context.clip, *clip)
+    outer = inputs.context
     params = {path: inputs.subjects[path] for path in grads}
-    scaled = {path: Gradient(grad, factors).value if factors else _view(grad) for path, grad in originals.items()}
-    views = Views(scaled, originals, factors), Views(_views(params), params)
-    half = frozenset((path, leaf.dtype) for path in grads if is_half(leaf := inputs.stored.arrays[path]))
-    # Outside jit the views are stored already.
-    known = [own if all(map(is_traced, own.views.values())) else NO_VIEWS for own in views]
-    context = WrapperContext(half, known[0], known[1], clip, rescale if half else (), window or inputs.context.window)
-    grad_tree, param_tree = (inputs.stored.only(own.views) for own in views)
-    with contextlib.ExitStack() as stack:
-        call = stack.enter_context(provided(context if half or factors or context.window else NO_CONTEXT, state))
-        to_round: set[str] = set()
-        if half and ends_with_rounding_link(state):
-            stack.enter_context(rounding_left_to_later(path for path, _ in half))
-        elif half and goes_on_after_optimizer(state):
-            to_round = stack.enter_context(rounding_collected())
-        updates, new = inner.update(grad_tree, state, None if inputs.params is None else param_tree, **extra)
-    kept = () if call.is_rescaled else rescale
+    grad_views, param_views = _gradient_views(inputs, grads, (*factors, *clip)), Views(_views(params), params)
+    half = {path: inputs.stored.arrays[path].dtype for path in grads if is_half(inputs.stored.arrays[path])}
+    if all(grad is inputs.grads.get(path) for path, grad in grads.items()):
+        clip = (*outer.clip, *clip)
+    rescale = (*outer.rescale, *rescale)
+    rounds_here = bool(half) and goes_on_after_optimizer(state)
+    requests = RoundingRequests()
+    context = WrapperContext(
+        half_dtypes=frozenset(half.items()),
+        grads=_unless_stored(grad_views),
+        params=_unless_stored(param_views),
+        clip=clip,
+        rescale=rescale if half else (),
+        window=window or outer.window,
+        rounding=requests if rounds_here else outer.rounding,
+    )
+    if not (half or grad_views.factors or context.window):
+        context = NO_CONTEXT
+
+    grad_tree = inputs.stored.only(grad_views.views)
+    param_tree = None if inputs.params is None else inputs.stored.only(param_views.views)
+    left_to_link = list(half) if ends_with_rounding_link(state) else []
+    with provided(context, state) as call, rounding_left_to_later(left_to_link):
+        updates, new = inner.update(grad_tree, state, param_tree, **extra)
+
     arrays = Leaves.of(updates).arrays
     record_rounded(inputs, arrays)
     steps = {path: jnp.asarray(arrays[path], update_dtype(params[path])) for path in grads}
-    with jax.named_scope(RESCALE_SCOPE):
-        steps = {path: Gradient(step, kept).value for path, step in steps.items()} if kept else steps
-    if to_round and not handed_to_wrapper(to_round):
-        steps |= _rounded_steps({path: steps[path] for path in sorted(to_round)}, inputs, state)
+    if not call.is_rescaled:
+        steps = {path: rescaled(step, rescale) for path, step in steps.items()}
+    if requests.paths and not outer.hand_over_rounding(requests.paths):
+        steps |= _rounded_steps({path: steps[path] for path in sorted(requests.paths)}, inputs, state)
     return steps, cast_like(state, new)
+
+
+def _gradient_views(inputs: Inputs, grads: Mapping[str, jax.Array], factors: Factors) -> Views:
+    """The gradients as `inner` gets them, scaled from their originals so that no wrapper's view is stored."""
+    originals, outer_factors = inputs.unscaled(grads)
+    factors = (*outer_factors, *factors)
+    if not factors:
+        return Views(_views(originals), originals)
+    return Views({path: Gradient(grad, factors).value for path, grad in originals.items()}, originals, factors)
+
+
+def _unless_stored(views: Views) -> Views:
+    """Outside jit the views are in memory already, so nothing is gained by looking behind them."""
+    return views if all(map(is_traced, views.views.values())) else NO_VIEWS
 
 
 def _rounded_steps(steps: Arrays, inputs: Inputs, state: Any) -> Arrays:
@@ -155,4 +179,5 @@ def _views(leaves: Mapping[str, Any]) -> Arrays:
 
 
 def _view(leaf: Any) -> Any:
-    return widen(leaf) if is_half(leaf) or (is_trainable(leaf) and getattr(leaf, "weak_type", False)) else leaf
+    is_weak = is_trainable(leaf) and getattr(leaf, "weak_type", False)
+    return widen(leaf) if is_half(leaf) or is_weak else leaf

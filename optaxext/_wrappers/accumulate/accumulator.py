@@ -20,6 +20,7 @@ from optaxext._math.angles import add_to_mean
 from optaxext._math.control import as_flag, branch, overwrite_if
 from optaxext._math.reads import scale
 from optaxext._program.zeros import constant_zeros
+from optaxext._protocol.annotations import Event, annotate
 from optaxext._protocol.data_clock import Span, WindowInfo, as_weight
 from optaxext._protocol.extensions import as_inner, extension_of
 from optaxext._protocol.inputs import Inputs, check_state_shapes
@@ -80,7 +81,8 @@ class Accumulator:
         if groups.active and self.has_buffer and old.group_shares is None and init_group_shares(old.inner):
             raise outdated_state()
         counted = groups.counted(dense_gradients(inputs))
-        grads = {path: counted[path] for path in self._accumulated_paths(inputs.stored.arrays)}
+        paths = self._accumulated_paths(inputs.stored.arrays)
+        grads = {path: annotate(counted[path], Event.ENTERS_WINDOW) for path in paths}
         means = _read_buffer(state, grads) if self.has_buffer else zero_updates(inputs, grads)
 
         # Decide whether the micro-batch counts, and whether it closes the window.
@@ -119,6 +121,7 @@ class Accumulator:
             extras=extras or None,
             group_shares=group_weights.recorded(old.group_shares, total, window.size > 0, self._over_devices),
         )
+        steps = {path: annotate(step, Event.LEAVES_WINDOW) for path, step in steps.items()}
         return steps, AccumulateState(buffer, window, progress, as_inner(new))
 
     def _accumulated_paths(self, leaves: Mapping[str, Any]) -> list[str]:
