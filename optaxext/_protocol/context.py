@@ -148,7 +148,7 @@ def _without_unread_arrays(context: WrapperContext, state: Any) -> WrapperContex
         context = context._replace(clip=())
     if context.rescale and not (is_ours(last) and _has_any(last, "rounds", "may_round")):
         context = context._replace(rescale=())
-    if all(not is_traced(factor) and factor == 1 for factor in context.rescale):
+    if all(not is_traced(factor) and np.asarray(factor) == 1 for factor in context.rescale):
         context = context._replace(rescale=())
     if context.window and not _has_any(state, "reads_window"):
         context = context._replace(window=None)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from optaxext._protocol.descriptions import describes
 from optaxext._tree.checks import check_range, is_traced
@@ -46,7 +47,7 @@ def origin() -> jax.Array:
 def as_weight(weight: Any) -> jax.Array:
     if isinstance(weight, str | None) or jnp.ndim(weight):
         raise ValueError(f"weight must be one number, got {weight!r}. Pass the micro-batch's count of tokens, say.")
-    if not is_traced(weight) and weight < 0:
+    if not is_traced(weight) and np.asarray(weight) < 0:
         check_range("weight", weight, 0, hint="Pass what the loss was averaged over.")
     return as_float(weight)
 

@@ -101,7 +101,7 @@ def _as_stored(leaves: Leaves, context: WrapperContext) -> Leaves:
 
 
 def _mirroring(tree: Any, placeholder: Any) -> Any:
-    """Puts the placeholder in the fields that mirror the parameters, which is how `optax.tree.map_params` finds them."""
+    """Puts the placeholder in the fields that mirror the parameters, so that `optax.tree.map_params` finds them."""
 
     def visit(state: Any) -> Any:
         if not is_ours(state):

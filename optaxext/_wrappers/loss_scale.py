@@ -16,21 +16,20 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from optaxext._math.control import choose
 from optaxext._math.norms import all_finite
 from optaxext._program.barriers import varying_axes
-from optaxext._protocol.data_clock import DataClockState
-from optaxext._protocol.descriptions import all_states, describes, description_of, stored_name
+from optaxext._protocol.descriptions import all_states, describes, stored_name
 from optaxext._protocol.inputs import Inputs
 from optaxext._protocol.transformation import transformation
 from optaxext._protocol.wrapping import Arrays, as_transformation, dense_gradients, init_inner, update_inner
 from optaxext._tree.boxes import unbox
 from optaxext._tree.checks import check_choice, check_count, check_positive
-from optaxext._tree.dtypes import Scalar, is_trainable
-from optaxext._tree.memory import on_device, placed_like
+from optaxext._tree.dtypes import Scalar
+from optaxext._tree.memory import on_device
 from optaxext._tree.paths import Leaves
+from optaxext._wrappers.dropped_steps import new_state_if, old_where_nan
 from optaxext._wrappers.joined_devices import joined_axes
-from optaxext._wrappers.partition.active_groups import active_groups_reader
+from optaxext._wrappers.partition.membership import Members, active_groups, members_to_keep
 
 # The states of the wrappers that hand on every gradient, and whose results do not depend on its scale.
 _MAY_SURROUND = ("Accumulate", "Average", "Monitor", "Watched", "Filtered", "InjectHyperparams", "InjectStateful")
@@ -39,6 +38,7 @@ _REMEDY = "Write ox.dynamic_loss_scale(tx) once, around the whole optimizer, wit
 
 @describes(
     inner=("inner",),
+    mirrors=("members",),
     metrics=lambda state: {"loss_scale/scale": state.scale, "loss_scale/overflows": state.overflows},
     gate=lambda old, new: new.overflows == old.overflows,
     optional=True,
@@ -50,6 +50,7 @@ class LossScaleState(NamedTuple):
     scale: jax.Array
     finite_steps: jax.Array
     overflows: jax.Array
+    members: Members | None  # around a partition
     inner: Any
 
 
@@ -97,25 +98,26 @@ def dynamic_loss_scale(
     check_positive("initial_scale", initial_scale, hint="Pass a power of two, such as 2.0**15.")
     check_count("growth_interval", growth_interval, 1, hint="Pass a number of steps, such as 2000.")
     check_choice("skip", skip, ("step", "layer"))
-    read_groups = active_groups_reader(inner)
 
     def init(leaves: Leaves) -> LossScaleState:
         finite_steps, overflows = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
         inner_state = init_inner(inner, leaves, leaves.arrays)
-        return LossScaleState(jnp.array(initial_scale, jnp.float32), finite_steps, overflows, inner_state)
+        members = members_to_keep(inner, inner_state, leaves)
+        return LossScaleState(jnp.array(initial_scale, jnp.float32), finite_steps, overflows, members, inner_state)
 
     def update(inputs: Inputs, state: LossScaleState, /, **extra: Any) -> tuple[Arrays, LossScaleState]:
-        grads = read_groups(inputs, state.inner, extra).counted(dense_gradients(inputs))
+        groups = active_groups(state.inner, state.members, inputs.subjects, extra.get("active"))
+        grads = groups.counted(dense_gradients(inputs))
         is_finite = _on_all_devices(all_finite(list(grads.values())), joined_axes(inner, inputs, state.inner, extra))
         if skip == "layer":  # an infinite entry could become a finite update, but a NaN shows in all that it reaches
             grads = {path: jnp.where(jnp.isfinite(grad), grad, jnp.nan) for path, grad in grads.items()}
         steps, stepped = update_inner(inner, inputs, grads, state.inner, extra, (1 / state.scale,))
         if skip == "layer":
             steps = {path: jnp.where(jnp.isnan(step), 0, step) for path, step in steps.items()}
-            kept = jax.tree.map(_old_if_nan, stepped, state.inner)
+            kept = old_where_nan(stepped, state.inner)
         else:
             steps = {path: jnp.where(is_finite, step, 0) for path, step in steps.items()}
-            kept = _with_new_clocks(choose(is_finite, stepped, state.inner), stepped)
+            kept = new_state_if(is_finite, stepped, state.inner)
         return steps, _adapted(state, is_finite, growth_interval)._replace(inner=kept)
 
     return transformation(init, update)
@@ -171,19 +173,3 @@ def _on_all_devices(is_finite: jax.Array, joined: Sequence[Hashable]) -> jax.Arr
     """Devices that share their weights must keep one scale, and skip the same steps."""
     axes = tuple(sorted(varying_axes(is_finite).union(joined), key=str))
     return lax.pmin(is_finite.astype(jnp.int32), axes) == 1 if axes else is_finite
-
-
-def _old_if_nan(new: Any, old: Any) -> Any:
-    if not is_trainable(new):
-        return new
-    return placed_like(old, jnp.where(jnp.isnan(on_device(new)), on_device(old), on_device(new)))
-
-
-def _with_new_clocks(kept: Any, stepped: Any) -> Any:
-    """The data of a dropped step has passed all the same, so a schedule that counts data moves on."""
-    return jax.tree.map(
-        lambda old, new: new if isinstance(old, DataClockState) else old,
-        kept,
-        stepped,
-        is_leaf=lambda node: description_of(node).wrappers.reads_window,
-    )

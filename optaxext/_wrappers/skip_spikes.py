@@ -14,12 +14,10 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from optaxext._math.control import choose
 from optaxext._math.norms import global_norm
 from optaxext._math.spikes import BLANK, History, judge, threshold
 from optaxext._program.barriers import varying_axes
-from optaxext._protocol.data_clock import DataClockState
-from optaxext._protocol.descriptions import describes, description_of
+from optaxext._protocol.descriptions import describes
 from optaxext._protocol.extensions import as_inner, extension_of
 from optaxext._protocol.inputs import Inputs, check_state_shapes
 from optaxext._protocol.transformation import transformation
@@ -28,6 +26,7 @@ from optaxext._tree.checks import check_count, check_positive, is_traced, static
 from optaxext._tree.dtypes import Scalar, as_float
 from optaxext._tree.paths import Leaves
 from optaxext._tree.sharding import refuse_split
+from optaxext._wrappers.dropped_steps import new_state_if
 from optaxext._wrappers.joined_devices import joined_axes
 from optaxext._wrappers.partition.membership import MembersExtension, active_groups, members_to_keep
 
@@ -100,21 +99,11 @@ def skip_spikes(
 
         steps, stepped = update_inner(inner, inputs, grads, inner_state, extra)
         skipped = jnp.where(accept, state.skipped, optax.safe_increment(state.skipped))
-        inner_state = _with_clocks(choose(accept, stepped, inner_state), stepped)
+        inner_state = new_state_if(accept, stepped, inner_state)
         new_state = SkipSpikesState(skipped, *history, as_inner(MembersExtension(inner_state, members)))
         return {path: jnp.where(accept, step, 0) for path, step in steps.items()}, new_state
 
     return transformation(init, update)
-
-
-def _with_clocks(kept: Any, stepped: Any) -> Any:
-    """The data of a dropped step has passed all the same. Clocks inside an accumulator go by what that takes in."""
-    return jax.tree.map(
-        lambda own, new: new if isinstance(own, DataClockState) else own,
-        kept,
-        stepped,
-        is_leaf=lambda node: description_of(node).wrappers.reads_window,
-    )
 
 
 def _shared_norm(inputs: Inputs, counted: dict[str, jax.Array], joined: tuple[Hashable, ...]) -> jax.Array:

@@ -25,8 +25,7 @@ from optaxext._protocol.data_clock import Span, WindowInfo, as_weight
 from optaxext._protocol.extensions import as_inner, extension_of
 from optaxext._protocol.inputs import Inputs, check_state_shapes
 from optaxext._protocol.wrapping import dense_gradients, init_inner, update_inner, zero_updates
-from optaxext._tree.dtypes import as_float, cast_like, is_trainable, update_dtype
-from optaxext._tree.memory import on_device, placed_like
+from optaxext._tree.dtypes import as_float, cast_like, update_dtype
 from optaxext._tree.paths import Leaves
 from optaxext._tree.selectors import require_match, select
 from optaxext._tree.sharding import refuse_split, zeros_for
@@ -35,7 +34,9 @@ from optaxext._wrappers.accumulate.micro_batch import MicroBatch, Rule
 from optaxext._wrappers.accumulate.state import AccumulateExtension, AccumulateState
 from optaxext._wrappers.accumulate.tally import Tally, init_tally, next_span, widened
 from optaxext._wrappers.accumulate.window import Verdict, advance, device_local, init_window, judge, lengths
+from optaxext._wrappers.dropped_steps import old_where_nan
 from optaxext._wrappers.joined_devices import joined_axes
+from optaxext._wrappers.loss_scale import has_loss_scale
 from optaxext._wrappers.partition.membership import ActiveGroups, active_groups, members_to_keep, outdated_state
 
 Arrays = dict[str, jax.Array]
@@ -77,6 +78,7 @@ class Accumulator:
         refuse_split("accumulate", inputs.grads, inputs.params, replicas=self.axes)
         _refuse_typos(extra.keys() - set(self.averaged), self.inner)
         old = extension_of(state, AccumulateExtension)
+        policy = self._policy(old.inner)
         groups = active_groups(old.inner, old.members, inputs.subjects, extra.get("active"))
         if groups.active and self.has_buffer and old.group_shares is None and init_group_shares(old.inner):
             raise outdated_state()
@@ -89,11 +91,11 @@ class Accumulator:
         batch, span = self._micro_batch(inputs, state, groups, grads, means, weight)
         voters = self._voters(inputs, old.inner, extra)
         flush = as_flag("flush", flush)
-        verdict = judge(self.rule, state.window, batch, flush, on_nonfinite=self.on_nonfinite, axes=voters)
+        verdict = judge(self.rule, state.window, batch, flush, on_nonfinite=policy, axes=voters)
 
         # Add it to the window.
         group_weights = GroupWeights.after(groups, old.group_shares, batch, verdict)
-        if self.on_nonfinite == "restart":  # the state stays finite, although the window is lost
+        if policy == "restart":  # the state stays finite, although the window is lost
             grads = _finite(grads)
         shares = dict.fromkeys(grads, verdict.share) | group_weights.shares
         means = {path: add_to_mean(means[path], grads[path], shares[path], verdict.counts) for path in grads}
@@ -113,7 +115,7 @@ class Accumulator:
 
         window, progress = advance(self.rule, verdict, state.progress, self.axes)
         buffer = {path: means[path] for path in state.buffer}
-        if self.on_nonfinite == "emit":
+        if policy == "emit":
             buffer = _finite(buffer)
         new = old._replace(
             inner=inner_state,
@@ -123,6 +125,10 @@ class Accumulator:
         )
         steps = {path: annotate(step, Event.LEAVES_WINDOW) for path, step in steps.items()}
         return steps, AccumulateState(buffer, window, progress, as_inner(new))
+
+    def _policy(self, inner_state: Any) -> str:
+        """What a gradient that is not finite does. A loss scale inside must see it, or the scale would never shrink."""
+        return "emit" if has_loss_scale(inner_state) else self.on_nonfinite
 
     def _accumulated_paths(self, leaves: Mapping[str, Any]) -> list[str]:
         ignored = set() if self.ignore is None else select(self.ignore, leaves)
@@ -164,8 +170,8 @@ class Accumulator:
         if voters != self.axes:  # another device may close a window in which this one had no data
             means = {path: jnp.where(window.weight > 0, mean, 0) for path, mean in means.items()}
         steps, new = update_inner(self.inner, inputs, ignored | means, inner_state, extra, window=window)
-        if self.on_nonfinite == "emit":
-            new = cast_like(new, jax.tree.map(_unless_nan, new, inner_state))
+        if self._policy(inner_state) == "emit":
+            new = cast_like(new, old_where_nan(new, inner_state))  # unless something inside has dropped the step
         return steps, new
 
     def _over_devices(self, amount: jax.Array) -> jax.Array:
@@ -192,13 +198,6 @@ def _averaged(name: str, extra: Mapping[str, Any], mean: jax.Array, verdict: Ver
 
 def _finite(arrays: Arrays) -> Arrays:
     return {path: jnp.where(jnp.isfinite(array), array, 0) for path, array in arrays.items()}
-
-
-def _unless_nan(new: jax.Array, old: jax.Array) -> jax.Array:
-    """Keeps the old entries of the moments where a bad gradient, which nothing inside has dropped, made them NaN."""
-    if not is_trainable(new):
-        return new
-    return placed_like(old, jnp.where(jnp.isnan(on_device(new)), on_device(old), on_device(new)))
 
 
 def _read_buffer(state: AccumulateState, grads: Arrays) -> Arrays:

@@ -53,7 +53,7 @@ def accumulate(
         ignore: A selector. Its leaves get no buffer, count in neither the rule nor the guard, and reach `inner` as 0.
         on_nonfinite: "skip" drops and counts a non-finite micro-batch. "restart" drops its window with it, which
             lets `train_step` add each layer's gradient at once. "emit" closes the window on it, so that a loss scaler
-            inside sees it.
+            inside sees it. Around `dynamic_loss_scale` it is always "emit".
         axis_name: The `pmap` or `shard_map` axis, or axes, along which each device has gradients of its own. The
             window closes when all agree, and only then are gradients summed across them.
         precondition: Angles and noise are those of the gradients over the root of `inner`'s second moments.
