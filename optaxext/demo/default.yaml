@@ -8,4 +8,4 @@ clip_norm: 1.0
 groups:
   embed: {select: "**/embedding", optimizer: adam, learning_rate: 1e-2}
   default: {}
-accumulate: {name: noise_scale, factor: 1.0, max_batches: 16, on_nonfinite: restart}
+accumulate: {name: angle_threshold, degrees: 25, max_batches: 16, on_nonfinite: restart}
