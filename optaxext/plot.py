@@ -117,12 +117,12 @@ def _values_at(label: str, schedule: Any, steps: np.ndarray) -> np.ndarray:
 
 
 def _as_records(log: Any) -> Sequence[Mapping[str, Any]]:
-    if (
-        isinstance(log, Mapping)
-        and len(shapes := {np.shape(values)[:1] for values in log.values()}) == 1
-        and all(shapes)
-    ):
-        log = [dict(zip(log, row, strict=True)) for row in zip(*map(np.asarray, log.values()), strict=True)]
+    """Turns the dict of arrays that `lax.scan` makes into a dict for each step, and checks any other log."""
+    if isinstance(log, Mapping):
+        lengths = {np.shape(values)[:1] for values in log.values()}
+        if len(lengths) == 1 and lengths != {()}:
+            columns = [np.asarray(values) for values in log.values()]
+            log = [dict(zip(log, row, strict=True)) for row in zip(*columns, strict=True)]
     records = list(log) if isinstance(log, Iterable) else [log]
     if not all(isinstance(record, Mapping) for record in records):
         raise ValueError(f"history needs a dict of metrics for each step, got {log!r:.80}. Pass [metrics(state), ...].")
@@ -180,7 +180,7 @@ def _draw(axes: "Axes", curves: _Curves, xlabel: str, *, legend: bool) -> None:
 
 
 def _new_figure(width: float, height: float) -> "Figure":
-    """Not made through pyplot, so it needs no display and is freed like any object."""
+    """Makes a figure without pyplot, so that it needs no display and is freed like any object."""
     try:
         from matplotlib.figure import Figure
     except ImportError as error:

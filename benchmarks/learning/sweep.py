@@ -23,9 +23,9 @@ from optaxext.demo import training
 from optaxext.demo.data import Corpus
 from optaxext.demo.model import LanguageModel, init_model
 
-# The length of a run is traced. A GPU waits for the host at each trip of such a loop, so a trip takes several steps.
-_STEPS_A_TRIP = 16
-_TIMED_STEPS, _TIMED_TURNS = 4 * _STEPS_A_TRIP, 3
+# A run's length is traced. A GPU waits for the host at each iteration of such a loop, so each takes several steps.
+_STEPS_AN_ITERATION = 16
+_TIMED_STEPS, _TIMED_TURNS = 4 * _STEPS_AN_ITERATION, 3
 # Tuning a GPU's kernels for each program would take longer than the program's runs.
 _COMPILER_OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
@@ -62,7 +62,10 @@ class Sweep:
         self._compilers.shutdown(cancel_futures=True)
 
     def losses(self, name: str, task: Task, runs: Sequence[Run], guesses: Iterable[Run] = ()) -> list[float]:
-        """Held out, and infinite where a run diverged. `guesses` may be wanted next, and fill any places left."""
+        """Returns the held-out loss of each run, which is infinite if it diverged.
+
+        `guesses` are runs that may be wanted next. They fill any places that are left beside `runs`.
+        """
         keys, width = [self._key(name, task, run) for run in runs], self.widths[task]
         keyed = dict(zip(keys, runs, strict=True)) | {self._key(name, task, run): run for run in guesses}
         while any(key not in self._journal for key in keys):
@@ -72,7 +75,7 @@ class Sweep:
         return [self._journal[key]["loss"] for key in keys]
 
     def step_seconds(self, task: Task, chosen: Mapping[str, Settings]) -> dict[str, float]:
-        """Of one run alone, less the time to start and evaluate it. The candidates take turns."""
+        """Times a step of one run alone, less the time to start and evaluate it. The candidates take turns."""
 
         def seconds(name: str, steps: int) -> float:
             start = time.perf_counter()
@@ -145,9 +148,9 @@ def _trained(
         updates, state = tx.update(jax.grad(training.loss, 1)(graph, params, batch), state, params)
         return (optax.apply_updates(params, updates), state), None
 
-    def trip(number: jax.Array, carry: Any) -> Any:
-        shape = _STEPS_A_TRIP, task.batch_tokens // context, 1
+    def iteration(number: jax.Array, carry: Any) -> Any:
+        shape = _STEPS_AN_ITERATION, task.batch_tokens // context, 1
         starts = jax.random.randint(jax.random.fold_in(batches_key, number), shape, 0, len(text) - context)
         return jax.lax.scan(step, carry, text[starts + jnp.arange(context + 1)].astype(jnp.int32))[0]
 
-    return graph, jax.lax.fori_loop(0, -(-steps // _STEPS_A_TRIP), trip, (params, tx.init(params)))[0]
+    return graph, jax.lax.fori_loop(0, -(-steps // _STEPS_AN_ITERATION), iteration, (params, tx.init(params)))[0]

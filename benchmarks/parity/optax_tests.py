@@ -1,4 +1,4 @@
-"""Runs the installed Optax's own tests of Adafactor, accumulation and partitioning, with ours swapped in.
+"""Runs the installed Optax's own tests of Adafactor, accumulation and partitioning, with optaxext's swapped in.
 
 It exits with 1 if a test fails for a reason that docs/moving.md does not list.
 """
@@ -102,8 +102,8 @@ def _run(suite: Suite) -> Iterator[str]:
     """For each test, its name and its errors, or nothing if it passes. A skipped test passes."""
     modules = {importlib.import_module(name): pattern for name, pattern in suite.tests.items()}
     with contextlib.ExitStack() as stack:
-        for target, ours in suite.swaps.items():
-            stack.enter_context(mock.patch(target, ours))
+        for target, replacement in suite.swaps.items():
+            stack.enter_context(mock.patch(target, replacement))
         for module, pattern in modules.items():
             tests = (test for group in unittest.defaultTestLoader.loadTestsFromModule(module) for test in group)
             for test in (test for test in tests if pattern in test.id()):

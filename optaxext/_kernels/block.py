@@ -11,7 +11,7 @@ from optaxext._math.statistics import Normalizer, average
 
 
 def sums_type(*shape: int) -> jax.ShapeDtypeStruct:
-    """Inside `shard_map`, Pallas wants to be told along which axes a result varies."""
+    """Describes a result of a kernel. Inside `shard_map`, Pallas must be told along which axes it varies."""
     return jax.ShapeDtypeStruct(shape, jnp.float32, manual_axis_type=jax.sharding.ManualAxisType())
 
 
@@ -21,5 +21,5 @@ def widened(block: jax.Array, factors: Sequence[jax.Array]) -> jax.Array:
 
 
 def row_factor(old: jax.Array, row_sums: jax.Array, numbers: Normalizer, width: int) -> jax.Array:
-    """The new 1 / sqrt(R). It scales g before the square, since g^2 may leave float32 where g^2 / R does not."""
+    """Computes the new 1 / sqrt(R). It scales g before the square, since g^2 may overflow where g^2 / R does not."""
     return lax.rsqrt(average(old, row_sums / width, numbers))

@@ -18,7 +18,7 @@ class Chip(NamedTuple):
 
 
 def default_chip() -> Chip:
-    """The chip that the current mesh names, or else the default device."""
+    """Finds the chip that the current mesh names, or else the default device."""
     device, abstract = get_default_device(), jax.sharding.get_abstract_mesh().abstract_device
     if abstract is None or abstract.device_kind == device.device_kind:
         return _chip_of(device)
@@ -26,7 +26,7 @@ def default_chip() -> Chip:
 
 
 def find_chip(platform: str, devices: Sequence[Any]) -> Chip:
-    """The chip that the current abstract mesh names, or else the weakest of `devices` on `platform`."""
+    """Finds the chip that the current abstract mesh names, or else the weakest of `devices` on `platform`."""
     present = [_chip_of(device) for device in devices if _platform_of(device) == platform]
     abstract = jax.sharding.get_abstract_mesh().abstract_device
     if abstract is None or abstract.platform.replace("gpu", "cuda") != platform:

@@ -35,7 +35,7 @@ def pallas_statistics(
     *factors: jax.Array,
     layout: Layout,
 ) -> Statistics:
-    """`xla_statistics`, from one read of `grad` wherever the leaf, the platform and the program allow."""
+    """Computes `xla_statistics` from one read of `grad`, wherever the leaf, the platform and the program allow."""
     if objection_to_leaf(grad, layout):
         return xla_statistics(grad, rows, cols, mix, eps, *factors, layout=layout)
     narrowed = (jnp.asarray(factor, jnp.float32) for factor in factors)
@@ -45,7 +45,7 @@ def pallas_statistics(
 def _kernel_statistics(
     kernel: ModuleType, grad: jax.Array, rows: jax.Array, cols: jax.Array, *numbers: jax.Array
 ) -> Statistics:
-    """`numbers` are the mix, eps and any factors."""
+    """Finishes the statistics from the sums that `kernel` takes. `numbers` are the mix, eps and any factors."""
     *batch, height, width = grad.shape
     count = math.prod(batch)
     sums = kernel.square_sums(grad.reshape(count, height, width), rows.reshape(count, height), *numbers)

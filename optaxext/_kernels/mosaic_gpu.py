@@ -48,7 +48,7 @@ def is_stored_by_columns(height: int, width: int) -> bool:
 def square_sums(
     grad: jax.Array, rows: jax.Array, mix: jax.Array, eps: jax.Array, *factors: jax.Array, interpret: Any = False
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """For each matrix of `grad` times `factors`, the sums of g^2 by row, of g^2 by column and of g^2 / R by column."""
+    """Sums g^2 by row, g^2 by column and g^2 / R by column, where g is each matrix of `grad` times `factors`."""
     count, height, width = grad.shape
     band_height = _band_height(count, height)
     bands, repeated = pl.cdiv(height, band_height), -width % _THREADS
@@ -109,7 +109,7 @@ def _kernel(program: Callable[[], jax.Array], share: _Share, band_height: int, *
 
 
 def _band_height(count: int, height: int) -> int:
-    """The rows that one program walks down, for `count` matrices: a power of two."""
+    """Chooses how many rows one program walks down, for `count` matrices. It is a power of two."""
     return max(_MIN_BAND_HEIGHT, pl.next_power_of_2(pl.cdiv(height, pl.cdiv(_PROGRAMS, count))))
 
 

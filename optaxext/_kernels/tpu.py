@@ -36,7 +36,7 @@ def is_stored_by_columns(height: int, width: int) -> bool:
 def square_sums(
     grad: jax.Array, rows: jax.Array, mix: jax.Array, eps: jax.Array, *factors: jax.Array, interpret: Any = False
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """For each matrix of `grad` times `factors`, the sums of g^2 by row, of g^2 by column and of g^2 / R by column."""
+    """Sums g^2 by row, g^2 by column and g^2 / R by column, where g is each matrix of `grad` times `factors`."""
     count, height, width = grad.shape
     parts = 1 + count % 2
     block_height = _block_height(height, width, grad.dtype, parts)
@@ -111,7 +111,7 @@ def _kernel(
 def _block_squares(
     block: jax.Array, old: jax.Array, numbers: Normalizer, width: int
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The row sums of g^2, then g^2 and g^2 / R. Padding must be 0 in `block` and 1 in `old`, which is a column."""
+    """Returns the row sums of g^2, then g^2 and g^2 / R. Padding must be 0 in `block`, and 1 in the column `old`."""
     squares = block * block
     by_row = jnp.sum(squares, 1, keepdims=True)
     scaled = block * row_factor(old, by_row, numbers, width)

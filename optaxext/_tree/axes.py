@@ -124,7 +124,7 @@ class InferredAxes(dict[str, Axes]):
             self[selector] = rule
 
     def copy(self) -> "InferredAxes":
-        """With the roles, as they are now."""
+        """Copies the rules, and the roles as they are now."""
         own = InferredAxes({}, self._shapes)
         own.update(self)
         own.roles.update(self.roles)
@@ -140,13 +140,14 @@ class InferredAxes(dict[str, Axes]):
         return self
 
     def __repr__(self) -> str:
-        rows = [(f"{_quoted(path)}:", f"{as_code(rule)},") for path, rule in self.items()]
-        left, right = (max((len(row[at]) for row in rows), default=0) for at in (0, 1))
-        remarks = (f"{self.roles.get(path, ''):<9}  {self._shapes.get(path, '')}" for path in self)
-        lines = (
-            f"    {key:<{left}} {rule:<{right}}  # {remark}" for (key, rule), remark in zip(rows, remarks, strict=True)
-        )
-        return "\n".join(["{", *map(str.rstrip, lines), "}"])
+        keys = [f"{_quoted(path)}:" for path in self]
+        rules = [f"{as_code(rule)}," for rule in self.values()]
+        key_width, rule_width = max(map(len, keys), default=0), max(map(len, rules), default=0)
+        lines = []
+        for path, key, rule in zip(self, keys, rules, strict=True):
+            remark = f"{self.roles.get(path, ''):<9}  {self._shapes.get(path, '')}"
+            lines.append(f"    {key:<{key_width}} {rule:<{rule_width}}  # {remark}".rstrip())
+        return "\n".join(["{", *lines, "}"])
 
     def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
         printer.text(repr(self))
@@ -156,20 +157,21 @@ AxesRules = Axes | Mapping[Any, Axes]
 
 
 def with_role(rule: Axes, role: str) -> Axes:
-    """An equal `Axes` that knows its leaf's role, and so keeps it in any mapping that it is copied to."""
-    object.__setattr__(rule := dataclasses.replace(rule), "_role", role)
-    return rule
+    """Returns an equal `Axes` that knows its leaf's role, and so keeps it in any mapping that it is copied to."""
+    copy = dataclasses.replace(rule)
+    object.__setattr__(copy, "_role", role)
+    return copy
 
 
 def role_of(axes: AxesRules, path: str, leaf: Any) -> str | None:
-    """The role that `infer_axes` found, if the leaf's rule comes from there."""
+    """Returns the role that `infer_axes` found, if the leaf's rule comes from there."""
     if isinstance(axes, InferredAxes) and path in axes.roles:
         return axes.roles[path]
     return getattr(rule_for(axes, path, leaf), "_role", None)
 
 
 def given_fields(rule: Axes) -> dict[str, Any]:
-    """Those that differ from their defaults."""
+    """Returns the fields of `rule` that differ from their defaults."""
     fields = {field.name: getattr(rule, field.name) for field in dataclasses.fields(rule)}
     return {name: value for name, value in fields.items() if _is_given(name, value)}
 
@@ -199,7 +201,8 @@ def check_axes(axes: AxesRules, name: str = "axes") -> None:
         )
     for selector in axes:
         check_selector(f"Each key of {name}", selector)
-    for path, role in axes.roles.items() if isinstance(axes, InferredAxes) else ():
+    roles = axes.roles if isinstance(axes, InferredAxes) else {}
+    for path, role in roles.items():
         if role not in ROLES or path not in axes:
             raise ValueError(
                 f"{name}.roles has {role!r} for {path!r}. Give a leaf's whole path one of {quote_paths(ROLES)}."
@@ -209,10 +212,11 @@ def check_axes(axes: AxesRules, name: str = "axes") -> None:
 def require_rules_match(axes: AxesRules, leaves: Mapping[str, Any]) -> None:
     """Raises if a rule selects nothing, or does not fit a leaf that it selects."""
     inferred = axes.roles if isinstance(axes, InferredAxes) else {}  # these serve any part of the model
-    for selector in (selector for selector in _rules(axes) if selector not in inferred):
-        require_match("A rule in axes", selector, leaves)
-    arrays = (path for path, leaf in leaves.items() if inferred and is_trainable(leaf) and leaf.shape)
-    if unknown := [path for path in arrays if rule_for(axes, path, leaves[path]) is DEFAULT_AXES]:
+    for selector in _rules(axes):
+        if selector not in inferred:
+            require_match("A rule in axes", selector, leaves)
+    arrays = [path for path, leaf in leaves.items() if is_trainable(leaf) and leaf.shape]
+    if inferred and (unknown := [path for path in arrays if rule_for(axes, path, leaves[path]) is DEFAULT_AXES]):
         raise ValueError(
             f"axes was inferred from other parameters: it lacks {quote_paths(unknown)}, and has paths such as "
             f'"{next(iter(inferred))}". Pass infer_axes the same tree as the optimizer.'
@@ -224,7 +228,7 @@ def require_rules_match(axes: AxesRules, leaves: Mapping[str, Any]) -> None:
 
 
 def parts_of(axes: AxesRules, path: str, leaf: Any) -> Parts | None:
-    """How one leaf splits, or None if it is stepped whole."""
+    """Finds how one leaf splits into parts, or returns None if it is stepped whole."""
     rule = rule_for(axes, path, leaf)
     if rule.parts is None or 0 in leaf.shape:
         return None
@@ -232,7 +236,9 @@ def parts_of(axes: AxesRules, path: str, leaf: Any) -> Parts | None:
     free = [axis for axis in range(len(leaf.shape)) if axis not in stack]
     cols = free[-1:] if rule.cols is None or len(free) < 2 else _resolve(rule, "cols", path, leaf.shape)
     count = math.prod(leaf.shape[axis] for axis in cols)
-    for axis in [axis for axis in cols if leaf.shape[axis] > 1 or count == 1][:1]:
+    if cols:
+        axis = next((axis for axis in cols if leaf.shape[axis] > 1), cols[0])
+        # The sizes count either all the columns, or the slices of that axis, such as heads.
         for unit in (count // leaf.shape[axis], 1):
             if sum(rule.parts) == unit * leaf.shape[axis] and not any(size % unit for size in rule.parts):
                 return Parts(axis, tuple(size // unit for size in rule.parts)) if len(rule.parts) > 1 else None
@@ -251,13 +257,14 @@ def layout_of(
     as_matrix: bool = False,
     factors_small: bool = False,
 ) -> Layout:
-    """The layout of one leaf. `was_factored`, read from the state, stands in for a traced `min_size`.
+    """Resolves the layout of one leaf. `was_factored`, read from the state, stands in for a traced `min_size`.
 
     With `as_matrix`, any leaf with two free axes has rows and columns, and they keep the roles that they were given.
     With `factors_small`, only a `min_size` that the user gave holds, unless the state says otherwise.
     """
     rule = rule_for(axes, path, leaf)
-    rule = dataclasses.replace(rule, min_size=0, factored=True) if as_matrix else rule
+    if as_matrix:
+        rule = dataclasses.replace(rule, min_size=0, factored=True)
     if factors_small and isinstance(rule.min_size, _DefaultSize) and was_factored is not False:
         rule = dataclasses.replace(rule, min_size=0)
     stack = _resolve(rule, "stack", path, leaf.shape)
@@ -293,7 +300,7 @@ def _rules(axes: AxesRules) -> Mapping[Selector, Axes]:
 
 
 def rule_for(axes: AxesRules, path: str, leaf: Any) -> Axes:
-    """The first rule that selects this leaf, or the default."""
+    """Finds the first rule that selects this leaf, or the default."""
     if isinstance(axes, Axes):
         return axes
     if isinstance(axes, InferredAxes) and path in axes:

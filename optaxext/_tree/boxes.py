@@ -21,22 +21,22 @@ def is_box(node: Any) -> bool:
 
 
 def unbox(node: Any) -> Any:
-    """The value in a box, or `node` itself."""
+    """Returns the value in a box, or `node` itself."""
     return next(iter(jax.tree.leaves(node)), None) if is_box(node) else node
 
 
 def rebox(old: Any, value: Any) -> Any:
-    """`value`, in the box that `old` has, if any."""
+    """Puts `value` in the box that `old` has, if it has one."""
     return jax.tree.map(lambda _: value, old) if is_box(old) else value
 
 
 def rebox_tree(old: Any, new: Any) -> Any:
-    """The leaves of `new` in the containers and boxes of `old`."""
+    """Puts the leaves of `new` in the containers and boxes of `old`."""
     return jax.tree.unflatten(jax.tree.structure(old), jax.tree.leaves(new))
 
 
 def box_like(param: Any, value: jax.Array, kept_axes: Sequence[int]) -> Any:
-    """`value` with the partitioning metadata that `param` has for `kept_axes`; bare if it has none."""
+    """Gives `value` the partitioning metadata that `param` has for `kept_axes`. It stays bare if there is none."""
     if not is_box(param):
         return value
     box = rebox(param, value)

@@ -50,7 +50,7 @@ def check_count(name: str, value: Any, low: int = 0, high: int = MAX_STEPS, *, h
 
 
 def static_count(name: str, value: Any, low: int = 0, high: int = MAX_STEPS, *, hint: str = "") -> int:
-    """A whole number that fixes the state's structure, and so cannot be traced."""
+    """Reads a whole number that fixes the state's structure, and so cannot be traced."""
     if is_traced(value):
         raise ValueError(
             f"{name} fixes the shape of the state, so it cannot be traced. Pass a Python int; "
@@ -82,7 +82,7 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
 
 
 def float_dtype(name: str, value: Any) -> np.dtype:
-    """The floating-point dtype that `value` is or names."""
+    """Returns the floating-point dtype that `value` is or names."""
     try:
         dtype = jnp.dtype(value)
     except TypeError:

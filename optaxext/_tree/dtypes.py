@@ -22,29 +22,29 @@ def is_half(leaf: Any) -> bool:
 
 
 def update_dtype(leaf: Any) -> np.dtype:
-    """The leaf's own dtype, but at least float32."""
+    """Returns the dtype of a leaf's updates: its own, but at least float32."""
     return jax.dtypes.canonicalize_dtype(jnp.float32 if is_half(leaf) else leaf.dtype)
 
 
 def statistics_dtype(leaf: Any) -> np.dtype:
-    """The real counterpart of `update_dtype`."""
+    """Returns the dtype of a leaf's second moments, which is the real counterpart of `update_dtype`."""
     return jnp.finfo(update_dtype(leaf)).dtype
 
 
 def widen(leaf: Any) -> Any:
-    """`leaf` in its update dtype, strongly typed. An abstract leaf stays abstract."""
+    """Casts `leaf` to its update dtype, strongly typed. An abstract leaf stays abstract."""
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return leaf.update(dtype=update_dtype(leaf), weak_type=False)
     return jnp.asarray(leaf, update_dtype(leaf))
 
 
 def as_float(value: Any) -> jax.Array:
-    """`value` as a strongly typed array of the default float dtype."""
+    """Casts `value` to a strongly typed array of the default float dtype."""
     return jnp.asarray(float(value) if isinstance(value, int) else value, jnp.result_type(float))
 
 
 def cast_like(old: Any, new: Any) -> Any:
-    """The tree `new` with the dtypes and weak types of `old`, so that a state keeps its signature."""
+    """Gives the tree `new` the dtypes and weak types of `old`, so that a state keeps its signature."""
     return jax.tree.map(_cast_leaf_like, old, new)
 
 

@@ -25,26 +25,36 @@ class Factoring(NamedTuple):
 
 
 def optax_factoring(shape: Shape) -> Factoring:
-    """That of `v_row` and `v_col` on this machine. NumPy's default sort breaks ties differently on different CPUs."""
+    """Finds how Optax's `v_row` and `v_col` factor `shape` on this machine.
+
+    NumPy's default sort breaks ties differently on different CPUs.
+    """
     second, longest = np.argsort(shape)[-2:].tolist()
     return Factoring(shape, (longest, second))
 
 
 def default_factoring(shape: Shape) -> Factoring:
-    """That of our `rows` and `cols` where `Axes` names neither. It is the same on every machine."""
+    """Finds how `rows` and `cols` factor `shape` where `Axes` names neither. It is the same on every machine."""
     earlier, later = sorted(np.argsort(shape, kind="stable")[-2:].tolist())
     return Factoring(shape, (later, earlier))
 
 
 def factorings(first: Shape, second: Shape) -> list[Factoring]:
-    """All that give factors of these shapes."""
-    pairs = itertools.permutations(range(len(first) + 1), 2) if len(first) == len(second) else ()
-    guesses = (Factoring((*first[:a], second[a - (a > b)], *first[a:]), (a, b)) for a, b in pairs)
-    return [guess for guess in guesses if guess.factor_shapes == (first, second)]
+    """Lists every shape and pair of axes that gives factors of the shapes `first` and `second`."""
+    if len(first) != len(second):
+        return []
+    found = []
+    for first_lacks, second_lacks in itertools.permutations(range(len(first) + 1), 2):
+        # The second factor still has the axis that the first lacks, one place earlier if it lost one before it.
+        length = second[first_lacks - 1 if first_lacks > second_lacks else first_lacks]
+        guess = Factoring((*first[:first_lacks], length, *first[first_lacks:]), (first_lacks, second_lacks))
+        if guess.factor_shapes == (first, second):
+            found.append(guess)
+    return found
 
 
 def full_moment(first: np.ndarray, second: np.ndarray, reduced: tuple[int, ...]) -> np.ndarray:
-    """The second moment that two factors stand for: R C / mean(R)."""
+    """Computes the second moment that two factors stand for: R C / mean(R)."""
     rows, cols = (np.expand_dims(_wide(factor), axis) for factor, axis in zip((first, second), reduced, strict=True))
     mean = rows.mean(reduced[1], keepdims=True)
     return np.divide(rows, mean, out=np.zeros_like(rows), where=mean > 0) * cols

@@ -35,7 +35,7 @@ class Layout:
 
     @property
     def axes(self) -> tuple[int, ...]:
-        """All its axes."""
+        """All of the leaf's axes."""
         return tuple(range(self.ndim))
 
     @property

@@ -1,7 +1,6 @@
 """Which leaves a setting such as weight decay acts on: a selector, or a tree of booleans matched by path."""
 
 import inspect
-import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,7 +28,7 @@ def require_mask_fits(name: str, mask: Any, params: Leaves) -> None:
 
 
 def masked_paths(name: str, mask: Any, params: Leaves) -> set[str]:
-    """The paths that `mask` selects, where it must take or leave each leaf whole."""
+    """Finds the paths that `mask` selects, where it must take or leave each leaf whole."""
     flags = mask_flags(name, mask, params)
     if partial := [path for path, flag in flags.items() if flag is not True]:
         raise ValueError(f"{name} has an array of flags for {quote_paths(partial)}. Give each one True or False.")
@@ -37,7 +36,7 @@ def masked_paths(name: str, mask: Any, params: Leaves) -> set[str]:
 
 
 def mask_flags(name: str, mask: Any, params: Leaves) -> dict[str, Any]:
-    """For each path that `mask` selects: True, or an array of flags for its parts, such as the experts of a stack."""
+    """Maps each path that `mask` selects to True, or to an array of flags, such as one for each expert of a stack."""
     if mask is None or not params.arrays:
         return dict.fromkeys(params.arrays, True)
     if _is_flag_tree(mask):
@@ -54,7 +53,7 @@ def mask_flags(name: str, mask: Any, params: Leaves) -> dict[str, Any]:
 
 
 def spread_flags(name: str, path: str, flags: Any, shape: tuple[int, ...], stack: tuple[int, ...]) -> jax.Array:
-    """A leaf's `flags`, ready to broadcast against it. They cover its stack axes, or else its first ones."""
+    """Reshapes a leaf's `flags` to broadcast against it. They cover its stack axes, or else its first ones."""
     flags = jnp.asarray(flags, bool)
     axes = stack if flags.shape == tuple(shape[axis] for axis in stack) else range(flags.ndim)
     if flags.ndim > len(shape) or any(size not in (1, shape[a]) for size, a in zip(flags.shape, axes, strict=True)):
@@ -69,18 +68,25 @@ def _flagged(name: str, tree: Any, params: Mapping[str, Any]) -> dict[str, Any]:
     nodes = Leaves.of(tree).nodes
 
     def flag_at(path: str) -> Any:
-        listed = list(itertools.takewhile(nodes.__contains__, (f"{path}/{index}" for index in itertools.count())))
-        return np.array([nodes[own] for own in listed]) if listed else unbox(lookup_by_prefix(nodes, path))
+        listed: list[Any] = []  # a list of flags in a leaf's place has been flattened to "path/0", "path/1", ...
+        while f"{path}/{len(listed)}" in nodes:
+            listed.append(nodes[f"{path}/{len(listed)}"])
+        return np.array(listed) if listed else unbox(lookup_by_prefix(nodes, path))
 
     flags = {path: flag_at(path) for path in params}
     if absent := [path for path, flag in flags.items() if flag is None]:
         raise ValueError(f"{name} says nothing about {quote_paths(absent)}. Give every parameter True or False.")
-    arrays = {path: flag for path, flag in flags.items() if is_traced(flag) or np.ndim(flag)}
-    return {path: arrays.get(path, True) for path, flag in flags.items() if path in arrays or flag}
+    selected = {}
+    for path, flag in flags.items():
+        if is_traced(flag) or np.ndim(flag):
+            selected[path] = flag
+        elif flag:
+            selected[path] = True
+    return selected
 
 
 def _is_flag_tree(mask: Any) -> bool:
-    """Asked before `callable`, since an Equinox module full of booleans is callable too."""
+    """Whether `mask` is a tree of booleans. Ask this first, since an Equinox module of booleans is callable too."""
     flags = jax.tree.leaves(mask)
     return bool(flags) and all(isinstance(flag, bool) or getattr(flag, "dtype", None) == np.bool_ for flag in flags)
 

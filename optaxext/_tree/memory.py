@@ -14,5 +14,5 @@ def on_device(leaf: Any) -> Any:
 
 
 def placed_like(old: Any, new: Any) -> Any:
-    """`new`, in host memory if `old` is."""
+    """Moves `new` to host memory if `old` is there."""
     return jax.device_put(new, jax.memory.Space.Host) if is_on_host(old) and not is_on_host(new) else new

@@ -18,7 +18,7 @@ from optaxext._tree.checks import is_traced
 
 
 def part_shapes(path: str, shape: tuple[int, ...], parts: Parts | None) -> dict[str, tuple[int, ...]]:
-    """By their keys in a state."""
+    """Maps each part's key in a state to its shape."""
     if parts is None:
         return {path: shape}
     before, after = shape[: parts.axis], shape[parts.axis + 1 :]
@@ -26,13 +26,16 @@ def part_shapes(path: str, shape: tuple[int, ...], parts: Parts | None) -> dict[
 
 
 def path_of_part(key: str) -> str | None:
-    """The parameter's path, if `key` may be that of a part."""
+    """Returns the parameter's path, if `key` may be that of a part."""
     path, _, place = key.rpartition("/")
     return path if place.isdigit() else None
 
 
 def split(array: Any, parts: Parts | None) -> list[Any]:
-    """Each part is sharded as `array` is, if the devices divide them all. What only broadcasts is repeated."""
+    """Cuts `array` into its parts. One that only broadcasts along their axis is repeated.
+
+    Each part is sharded as `array` is, if the devices divide them all.
+    """
     if parts is None:
         return [array]
     if array is None or not array.ndim or array.shape[parts.axis] == 1:
@@ -47,7 +50,7 @@ def split(array: Any, parts: Parts | None) -> list[Any]:
 
 
 def join(arrays: Sequence[jax.Array], parts: Parts | None, like: jax.Array) -> jax.Array:
-    """The inverse of `split(like, parts)`."""
+    """Puts the parts together again, which undoes `split(like, parts)`."""
     if parts is None:
         return arrays[0]
     whole, sharding = jnp.concatenate(arrays, parts.axis), jax.typeof(like).sharding

@@ -19,19 +19,19 @@ _LISTED_PATHS = 8
 
 
 def key_name(key: Any) -> str:
-    """One segment of a path, from one entry of a JAX key path."""
+    """Writes one entry of a JAX key path as a segment of a path."""
     return jax.tree_util.keystr((key,), simple=True)
 
 
 def quote_paths(paths: Iterable[str]) -> str:
-    """A short list of paths for an error message."""
+    """Writes a short list of paths for an error message."""
     quoted = [f'"{path}"' for path in paths]
     more = len(quoted) - _LISTED_PATHS
     return ", ".join(quoted[:_LISTED_PATHS]) + (f" and {more} more" if more > 0 else "")
 
 
 def lookup_by_prefix(nodes: Mapping[str, Any], path: str, default: Any = None) -> Any:
-    """The value at `path`, or at the nearest prefix of it: one label or flag may stand for a whole subtree."""
+    """Finds the value at `path` or at its nearest prefix, since one label or flag may stand for a whole subtree."""
     while path not in nodes:
         if not path:
             return default
@@ -78,12 +78,12 @@ class Leaves:
         return self.arrays | {path: leaf for path, leaf in others.items() if leaf is None or hasattr(leaf, "shape")}
 
     def only(self, values: Mapping[str, Any]) -> Any:
-        """This tree with `values` at their paths, boxed as before, and None everywhere else."""
+        """Builds this tree with `values` at their paths, boxed as before, and None everywhere else."""
         leaves = [rebox(node, values[path]) if path in values else None for path, node in self.nodes.items()]
         return jax.tree.unflatten(self.treedef, leaves)
 
     def updates(self, values: Mapping[str, Any], params: "Leaves | None" = None) -> Any:
-        """This tree with `values` at their paths, and updates that change nothing everywhere else."""
+        """Builds this tree with `values` at their paths, and updates that change nothing everywhere else."""
         leaves = []
         for path, node in self.nodes.items():
             param = params.nodes.get(path) if params else None
@@ -116,6 +116,7 @@ def _as_array(leaf: Any) -> Any:
 
 
 def _no_change(grad: Any, param: Any) -> Any:
+    """Makes an update that `optax.apply_updates` can add to `param`, whatever its type, without changing it."""
     grad = _as_array(grad)
     if not hasattr(grad, "dtype"):
         return 0 if isinstance(grad, int) else grad

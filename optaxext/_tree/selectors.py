@@ -63,7 +63,7 @@ def matches(selector: Selector, path: str, leaf: Any) -> bool:
 
 
 def select(selector: Selector, leaves: Mapping[str, Any]) -> set[str]:
-    """The paths in `leaves` that `selector` picks."""
+    """Finds the paths in `leaves` that `selector` picks."""
     return {path for path, leaf in leaves.items() if matches(selector, path, leaf)}
 
 
@@ -88,7 +88,7 @@ def require_match(owner: str, selector: Selector, leaves: Mapping[str, Any]) -> 
 
 
 def show_selector(selector: Selector) -> str:
-    """A selector as the user wrote it."""
+    """Writes a selector as the user did, for a message."""
     if isinstance(selector, list | tuple):
         return f"[{', '.join(map(show_selector, selector))}]"
     if isinstance(selector, str | re.Pattern):
@@ -101,6 +101,8 @@ class _UnseenError(Exception):
 
 
 class _Unseen:
+    """Stands in for a leaf of which only the path is known."""
+
     def __getattr__(self, name: str) -> Any:
         raise _UnseenError
 
@@ -119,12 +121,12 @@ def _ask(function: Callable[[str, Any], bool], path: str, leaf: Any) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _parse_glob(glob: str) -> tuple[re.Pattern[str] | None, ...]:
-    """One pattern a segment; None stands for `**`."""
+    """Compiles one pattern for each segment. None stands for `**`."""
     return tuple(None if part == "**" else re.compile(fnmatch.translate(part)) for part in glob.split("/"))
 
 
 def _glob_matches(glob: Sequence[re.Pattern[str] | None], segments: Sequence[str]) -> bool:
-    consumed = {0}
+    consumed = {0}  # the numbers of segments that the parts so far can match
     for part in glob:
         if part is None:
             consumed = set(range(min(consumed), len(segments) + 1))

@@ -16,7 +16,7 @@ from optaxext._tree.checks import is_traced
 
 
 def zeros_for(param: Any, dtype: DTypeLike, kept_axes: Sequence[int] | None = None) -> Any:
-    """Zeros for the `kept_axes` of a boxed or bare parameter, with their sharding and their Flax metadata."""
+    """Makes zeros for the `kept_axes` of a boxed or bare parameter, with their sharding and their Flax metadata."""
     array = unbox(param)
     shape = jnp.shape(array)
     kept = range(len(shape)) if kept_axes is None else kept_axes
@@ -28,7 +28,7 @@ def zeros_for(param: Any, dtype: DTypeLike, kept_axes: Sequence[int] | None = No
 
 
 def zero_update(leaf: jax.Array, dtype: DTypeLike) -> jax.Array:
-    """Zeros that are sharded as `leaf` is. Along Auto axes, jit would return plain zeros whole on every device."""
+    """Makes zeros that are sharded as `leaf` is. Along Auto axes, jit would put plain zeros whole on every device."""
     if not is_traced(leaf):
         return jnp.zeros_like(leaf, dtype)
     return mark(_zeros_sharded_as(False, leaf, jnp.dtype(dtype), ()), Label.ZERO)
@@ -36,13 +36,13 @@ def zero_update(leaf: jax.Array, dtype: DTypeLike) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _zeros_sharded_as(never: jax.Array, leaf: jax.Array, dtype: DTypeLike, dropped: tuple[int, ...]) -> jax.Array:
-    """Zeros that seem to depend on `leaf`. The compiler folds the flag only after it has propagated shardings."""
+    """Makes zeros that seem to depend on `leaf`. XLA folds the flag only after it has propagated shardings."""
     values = leaf.real.astype(dtype)
     return jnp.where(never, jnp.sum(values, dropped, dtype) if dropped else values, 0)
 
 
 def abstract(array: Any, first: int = 0) -> jax.ShapeDtypeStruct:
-    """The type of `array` as a trace sees it, from its `first` axis on."""
+    """Returns the type of `array` as a trace sees it, from its `first` axis on."""
     kind = jax.typeof(array)
     sharding = kind.sharding.update(spec=PartitionSpec(*kind.sharding.spec[first:]))
     return jax.ShapeDtypeStruct(
@@ -55,7 +55,7 @@ def abstract(array: Any, first: int = 0) -> jax.ShapeDtypeStruct:
 
 
 def make_varying(leaf: Any, axes: Iterable[Any]) -> Any:
-    """`leaf`, typed as differing between devices along `axes` too."""
+    """Types `leaf` as differing between devices along `axes` too."""
     missing = tuple(frozenset(axes) - varying_axes(leaf))
     return jax.lax.pcast(leaf, missing, to="varying") if missing else leaf
 

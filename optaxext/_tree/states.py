@@ -1,4 +1,4 @@
-"""Finding our states at any depth of wrappers and chains."""
+"""Finds and replaces states at any depth of wrappers and chains."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -9,13 +9,13 @@ State = TypeVar("State")
 
 
 def find(tree: Any, kind: type[State] | tuple[type[State], ...]) -> list[State]:
-    """The outermost nodes of this kind, in order."""
+    """Lists the outermost nodes of this kind, in order."""
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
     return [node for node in nodes if isinstance(node, kind)]
 
 
 def replace(tree: Any, kind: type[State], change: Callable[[State], Any]) -> Any:
-    """`tree` with `change` applied to the outermost nodes of this kind."""
+    """Applies `change` to the outermost nodes of this kind in `tree`."""
     return jax.tree.map(
         lambda node: change(node) if isinstance(node, kind) else node, tree, is_leaf=lambda node: isinstance(node, kind)
     )
