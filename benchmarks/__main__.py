@@ -8,10 +8,7 @@ from collections.abc import Sequence
 BENCHMARKS = {
     "Memory and time of a whole step": {
         "finetune": "a pretrained model fine-tuned beside Optax and PyTorch",
-        "attention": "a step with fused attention beside Optax's and PyTorch's, on a CPU",
-        "memory_limit": "the time that a limit costs, and the real peak on a CPU or an accelerator",
-        "train_step": "a process's real peak, and the time beside the plain step",
-        "train_step.overhead": "what infer_axes adds to tracing, and a call of nnx.train_step beside nnx.jit",
+        "step": "train_step's peaks, speed and planning time, by the compilers and in real runs",
     },
     "Speed of an optimizer": {
         "speed": "races against Optax's and PyTorch's optimizers",
@@ -20,10 +17,6 @@ BENCHMARKS = {
     "Compiler figures (benchmarks/compiled.sh installs the GPU and TPU compilers)": {
         "compiled": "optimizer steps for a TPU and a GPU",
         "compiled.kernels": "the Pallas kernels for each kind of chip",
-        "compiled.memory_limit": "unmodified language models of real size under a limit",
-        "compiled.tokens": "an 8B model's estimated tokens a second on an H100, beside an expert's step",
-        "compiled.clips": "an 8B model behind a global clip, in one pass and in two",
-        "compiled.train_step": "the peak of train_step, and the largest model that fits",
         "compiled.shared_products": "how NorMuon's products are shared between devices",
     },
     "Learning": {

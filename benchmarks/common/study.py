@@ -18,8 +18,7 @@ from optaxext.demo import training
 from optaxext.demo.data import CONTEXT, Corpus
 
 RESULTS = Path(__file__).parents[1] / "results"
-
-Measured = tuple[dict[str, dict[str, Any]], dict[str, bool]]  # a table's rows, and whether each target is met
+JOURNALS = Path(__file__).parents[2] / "build" / "journals"  # which git ignores
 
 
 def make_run(graph: nnx.GraphDef, optimizer_at: Callable[[Any], optax.GradientTransformation]) -> Any:
@@ -61,6 +60,11 @@ def destination(args: argparse.Namespace, recorded: Path) -> Path | None:
     if path is not None:
         path.parent.mkdir(parents=True, exist_ok=True)
     return path
+
+
+def journal_path(args: argparse.Namespace, name: str) -> Path | None:
+    """Where a study notes its finished runs, to go on after an interruption. Delete that file to start afresh."""
+    return destination(args, JOURNALS / f"{name}_runs.json")
 
 
 def write_results(args: argparse.Namespace, name: str, results: dict[str, Any], packages: Sequence[str] = ()) -> None:

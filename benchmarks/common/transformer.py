@@ -22,6 +22,14 @@ class Shape:
     tied: bool = False
     dtype: Any = jnp.float32
 
+    def loss(self, params: Any, batch: jax.Array) -> jax.Array:
+        return Transformer(self).loss(params, batch)
+
+    def abstract_inputs(self, sequences: int, length: int) -> tuple[Any, jax.ShapeDtypeStruct]:
+        """The parameters and one batch."""
+        batch = jax.ShapeDtypeStruct((sequences, length + 1), jnp.int32)
+        return jax.eval_shape(Transformer(self).init, jax.random.key(0), batch)["params"], batch
+
 
 class Layer(nn.Module):
     shape: Shape
@@ -58,9 +66,3 @@ class Transformer(nn.Module):
     def loss(self, params: Any, batch: jax.Array) -> jax.Array:
         logits = self.apply({"params": params}, batch[:, :-1]).astype(jnp.float32)
         return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
-
-
-def abstract_inputs(shape: Shape) -> tuple[Any, jax.ShapeDtypeStruct]:
-    """The parameters and one batch."""
-    batch = jax.ShapeDtypeStruct((1, shape.tokens + 1), jnp.int32)
-    return jax.eval_shape(Transformer(shape).init, jax.random.key(0), batch)["params"], batch

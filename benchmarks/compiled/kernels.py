@@ -14,7 +14,7 @@ from typing import Any
 from benchmarks.compiled.__main__ import OFFLINE, render
 
 TPUS = {"v4": "v4:2x2x1", "v5e": "v5e:2x2", "v5p": "v5p:2x2x1", "v6e": "v6e:2x2"}  # a v5p has two cores
-GPUS = {"H100": ("NVIDIA H100 80GB HBM3", 9, 0), "A100": ("NVIDIA A100-SXM4-80GB", 8, 0), "T4": ("Tesla T4", 7, 5)}
+GPUS = ("H100", "A100", "T4")
 LEAVES = {
     "lone": ((8192, 8192), "float32"),
     "ragged stack": ((3, 2001, 1000), "bfloat16"),
@@ -45,17 +45,13 @@ def read_kernel(text: str) -> tuple[str, float | None]:
 
 
 def _device(chip: str) -> Any:
-    import jax
     from jax.experimental import topologies
+
+    from optaxext._step.cards import card_devices, card_named
 
     if chip in TPUS:
         return topologies.get_topology_desc(TPUS[chip], "tpu").devices[0]
-    jax.devices()  # loads the plugins
-    # The other GPUs are the H100's description under their own name and capability, which decide the kernel.
-    name, major, minor = GPUS[chip]
-    config = (Path(__file__).parents[1] / "data" / "h100.txtpb").read_text().replace(GPUS["H100"][0], name)
-    config = config.replace("{ major: 9 }", f"{{ major: {major} minor: {minor} }}")
-    return topologies.get_topology_desc(chip, "cuda", target_config=config, topology="1x1x1").devices[0]
+    return card_devices(card_named(chip), 1)[0]
 
 
 def _compile(device: Any, shape: tuple[int, ...], dtype: str) -> str:
@@ -63,7 +59,7 @@ def _compile(device: Any, shape: tuple[int, ...], dtype: str) -> str:
 
     import optaxext as ox
 
-    tx = ox.partition({"all": ox.Group(ox.adafactor(1e-2, backend="pallas"))}, clip_norm=1.0)
+    tx = ox.clip_globally(ox.adafactor(1e-2, backend="pallas"), 1.0)
     sharding = jax.sharding.make_single_device_sharding(device)
     grad = jax.ShapeDtypeStruct(shape, dtype)
     arguments = jax.tree.map(lambda leaf: leaf.update(sharding=sharding), (grad, jax.eval_shape(tx.init, grad), grad))

@@ -3,7 +3,6 @@
 import importlib.metadata
 import math
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,6 +15,7 @@ import optaxext as ox
 from benchmarks.common import workloads
 from benchmarks.compiled import program_text
 from benchmarks.compiled.targets import ADAMW, OPTAX, PALLAS, XLA, Table
+from optaxext._step.cards import CARDS, card_devices
 
 RATE = 1e-2
 COVERAGE = {
@@ -39,8 +39,8 @@ def on_tpu() -> Table:
     in_bfloat16[f"{PALLAS}, bfloat16"] = pallas
     clipped = {
         f"{OPTAX}, clipped": optax.chain(optax.clip_by_global_norm(1.0), optax.adafactor(RATE)),
-        f"{XLA}, clipped": ox.partition({"all": ox.Group(ox.adafactor(RATE))}, clip_norm=1.0),
-        f"{PALLAS}, clipped": ox.partition({"all": ox.Group(pallas)}, clip_norm=1.0),
+        f"{XLA}, clipped": ox.clip_globally(ox.adafactor(RATE), 1.0),
+        f"{PALLAS}, clipped": ox.clip_globally(pallas, 1.0),
     }
     accumulating = {
         "optax.MultiSteps(8)": optax.MultiSteps(optax.adafactor(RATE), 8).gradient_transformation(),
@@ -53,7 +53,7 @@ def on_tpu() -> Table:
     table = {}
     for name, tx in (_optimizers() | in_bfloat16 | clipped | accumulating).items():
         params = workloads.large(jnp.bfloat16 if name in in_bfloat16 else jnp.float32)
-        step = _compile_on(_tpu(), tx, params)
+        step = _compile_on(tpu(), tx, params)
         passes = round(step.cost_analysis()["bytes accessed"] / _bytes(params), 3)
         # The cost analysis does not know how often a loop or a branch runs.
         table[name] = {"passes": None if name in accumulating else passes, "temporary_mib": _temporary_mib(step)}
@@ -64,7 +64,7 @@ def offloaded() -> Table:
     """What a step holds in a TPU's own memory, with the parameters and the gradients."""
     table, params = {}, {str(index): jax.ShapeDtypeStruct((4096, 4096), jnp.float32) for index in range(32)}
     for name, tx in {ADAMW: optax.adamw(RATE), "ox.offload(optax.adamw)": ox.offload(optax.adamw(RATE))}.items():
-        mesh = jax.make_mesh((1,), ("chip",), (AxisType.Auto,), devices=[_tpu()])
+        mesh = jax.make_mesh((1,), ("chip",), (AxisType.Auto,), devices=[tpu()])
         placed = jax.tree.map(lambda leaf, mesh=mesh: _placed(leaf, NamedSharding(mesh, PartitionSpec())), params)
         state = jax.tree.map(_placed, jax.eval_shape(tx.init, placed), ox.state_shardings(tx, placed))
         use = _compile(tx, placed, state).memory_analysis()
@@ -93,7 +93,7 @@ def coverage() -> Table:
             f"{chip} {dtype}": program_text.pallas_calls(
                 _compile_on(device, tx, jax.ShapeDtypeStruct(shape, dtype)).as_text()
             )
-            for chip, device in {"v5e": _tpu(), "H100": _gpu()}.items()
+            for chip, device in {"v5e": tpu(), "H100": _gpu()}.items()
             for dtype in ("float32", "bfloat16")
         }
         for name, shape in COVERAGE.items()
@@ -164,14 +164,12 @@ def _transformer_70b(mesh: jax.sharding.Mesh) -> workloads.Shapes:
     }
 
 
-def _tpu() -> Any:
+def tpu() -> Any:
     return topologies.get_topology_desc("v5e:2x2", "tpu").devices[0]
 
 
 def h100s(count: int) -> list[Any]:
-    jax.devices()  # loads the plugins
-    config = (Path(__file__).parents[1] / "data" / "h100.txtpb").read_text()
-    return topologies.get_topology_desc("h100", "cuda", target_config=config, topology=f"1x1x{count}").devices
+    return card_devices(CARDS["h100"], count)
 
 
 def _gpu() -> Any:

@@ -5,6 +5,7 @@ shardings and compile programs, but hold no array and run nothing. The `cards` e
 compiler and cuDNN. The sources of the figures are those of `_plan/accelerators.py`.
 """
 
+import contextlib
 import difflib
 import functools
 import importlib
@@ -12,6 +13,7 @@ import importlib.metadata
 import importlib.util
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,10 +22,10 @@ from jax.experimental import topologies
 from optaxext._plan.accelerators import figures_by_name
 
 _PLUGINS = ("xla_cuda13", "xla_cuda12")
-_SKIP_CHECK = "JAX_SKIP_CUDA_CONSTRAINTS_CHECK"
+# The plugin's check looks for libraries that only a real GPU needs, such as cuFFT. Its compiler logs an error for a step
+# that exceeds the card, which the report says better.
+_QUIET = {"JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1", "TF_CPP_MIN_LOG_LEVEL": "3"}
 _DEFAULT_FRACTION = 0.75  # of a GPU's memory, which is all that JAX takes by default
-# Told a card's true size, XLA logs errors for a step that exceeds it. Whether a step fits is for the report to say.
-_AMPLE_BYTES = 2**50
 
 
 class Card(NamedTuple):
@@ -103,23 +105,38 @@ def card_devices(card: Card, count: int) -> list[Any]:
     )
     try:
         devices = describe().devices
-    except NotImplementedError:  # JAX started before `allow_plugin_without_gpu`, and the plugin's own check failed
-        os.environ[_SKIP_CHECK] = "1"
-        importlib.import_module(plugin).initialize()
+    except NotImplementedError:  # JAX has tried to load the plugin, whose check failed for want of a GPU
+        with _quietly():
+            importlib.import_module(plugin).initialize()
         devices = describe().devices
     _cards_by_device.update(dict.fromkeys(devices, card))
     return list(devices)
 
 
-def allow_plugin_without_gpu() -> None:
-    """Keeps JAX from logging a traceback at its start, on a machine that has the `cards` extra and no GPU.
+def _load_plugin_without_gpu() -> None:
+    """On a machine with the `cards` extra and no GPU, loads the plugin before JAX does, which would log a traceback.
 
-    The plugin checks for libraries that only a real GPU needs, such as cuFFT. Where those are installed, somebody
-    means to use a GPU and should hear that it is missing, so nothing is changed.
+    Where all of CUDA is installed, somebody means to use a GPU and should hear that it is missing, so nothing is done.
     """
     has_gpu = any(Path("/dev", name).exists() for name in ("nvidia0", "nvidiactl", "dxg"))
-    if not has_gpu and _installed_plugin() and not any(importlib.metadata.distributions(name="nvidia-cufft")):
-        os.environ.setdefault(_SKIP_CHECK, "1")
+    if has_gpu or not _installed_plugin() or any(importlib.metadata.distributions(name="nvidia-cufft")):
+        return
+    # This starts no back end. A broken installation is for `describe_step` to report, and not for the import.
+    with _quietly(), contextlib.suppress(Exception):
+        card_devices(CARDS["h100"], 1)
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """The plugin reads these variables once, when it is loaded."""
+    before = {name: os.environ[name] for name in _QUIET if name in os.environ}
+    os.environ.update(_QUIET)
+    try:
+        yield
+    finally:
+        for name in _QUIET:
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def _installed_plugin() -> str | None:
@@ -144,7 +161,7 @@ def _description(card: Card) -> str:
         dnn_version_info {{ major: 8 minor: 9 patch: 4 }}
         gpu_device_info {{
             cuda_compute_capability {{ major: {card.capability[0]} minor: {card.capability[1]} }}
-            device_memory_size: {_AMPLE_BYTES}
+            device_memory_size: {card.memory_bytes}
             memory_bandwidth: {int(speeds.memory_gigabytes * 1e9)}
             l2_cache_size: {int(card.cache_mebibytes * 2**20)}
             clock_rate_ghz: {card.gigahertz}
@@ -165,4 +182,4 @@ def _description(card: Card) -> str:
     """
 
 
-allow_plugin_without_gpu()
+_load_plugin_without_gpu()

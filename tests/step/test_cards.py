@@ -98,7 +98,9 @@ def test_one_of_jaxs_own_devices_is_taken_too():
 
 
 PROGRAM = """
-import jax, jax.numpy as jnp, optax, optaxext as ox
+import os, jax, jax.numpy as jnp, optax, optaxext as ox
+assert "JAX_SKIP_CUDA_CONSTRAINTS_CHECK" not in os.environ
+jax.config.update("jax_num_cpu_devices", jax.config.jax_num_cpu_devices if STARTED else 2)  # no back end has started
 
 def loss(kernel, x):
     q = (x @ kernel).reshape(2, 2048, -1, 128)
@@ -126,7 +128,7 @@ except ValueError as error:
 def test_the_real_compiler_answers_with_no_setting_and_no_noise(has_jax_started):
     settings = ("JAX_", "XLA_", "LD_LIBRARY_PATH", "TF_CPP")
     environment = {name: value for name, value in os.environ.items() if not name.startswith(settings)}
-    program = ("import jax; jax.devices()" if has_jax_started else "") + PROGRAM
+    program = ("import jax; STARTED = jax.devices()" if has_jax_started else "STARTED = False") + PROGRAM
     run = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True, check=False)
     assert run.stdout == "2.0\n", run.stderr
     assert has_jax_started or run.stderr == ""  # otherwise JAX has spoken before our import

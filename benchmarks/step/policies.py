@@ -1,32 +1,30 @@
 """A step's real time against its limit, beside the policies that an expert writes by hand."""
 
+import argparse
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 import optaxext as ox
-from benchmarks.memory_limit.small_models import MODELS, Model, steps_by_hand
+from benchmarks.step.cases import MIB, Row, chosen
+from benchmarks.step.small_models import MODELS, Model, steps_by_hand
 
-MIB, ROUNDS = 2**20, 3
-Row = dict[str, Any]
-
-
-def times(is_quick: bool, names: tuple[str, ...] = tuple(MODELS)) -> tuple[dict[str, Any], dict[str, bool]]:
-    results, met = {}, {}
-    for name in names:
-        results[name] = _measured(MODELS[name](is_quick), is_quick)
-        met |= _verdicts(name, results[name]["limited"])
-        for kind, rows in results[name].items():
-            for label, row in rows.items():
-                print(f"{name}, {kind}, {label}: {row}", flush=True)
-    return results, met
+ROUNDS = 3
+Figures = dict[str, Any]
 
 
-def _measured(model: Model, is_quick: bool) -> dict[str, dict[str, Row]]:
+def policies(args: argparse.Namespace) -> Iterator[Row]:
+    """Three models' real time against the limit, beside policies by hand, with the estimate and the planning time."""
+    for name, make_model in chosen(args, MODELS):
+        figures = _measured(make_model(args.quick), args.quick)
+        yield Row(name, figures, _verdicts(figures["limited"]))
+
+
+def _measured(model: Model, is_quick: bool) -> dict[str, dict[str, Figures]]:
     arguments = model.params, model.tx.init(model.params), model.frozen, model.batch
     by_hand, limited, runs = {}, {}, []
     for name, step in steps_by_hand(model).items():
@@ -62,7 +60,7 @@ def _measured(model: Model, is_quick: bool) -> dict[str, dict[str, Row]]:
     return {"by hand": by_hand, "limited": limited}
 
 
-def _compiled(step: Any, arguments: tuple[Any, ...], row: Row) -> Callable[[], float]:
+def _compiled(step: Any, arguments: tuple[Any, ...], row: Figures) -> Callable[[], float]:
     """Adds the peak and the time of planning and compiling to `row`. Returns a function that times one step."""
     jax.clear_caches()
     start = time.process_time()
@@ -81,16 +79,16 @@ def _compiled(step: Any, arguments: tuple[Any, ...], row: Row) -> Callable[[], f
     return run
 
 
-def _verdicts(name: str, rows: dict[str, Row]) -> dict[str, bool]:
+def _verdicts(rows: dict[str, Figures]) -> dict[str, bool]:
     slowest = max(row["against_best_by_hand"] or 0 for row in rows.values())
     errors = [row["estimated_s"] / row["step_s"] for row in rows.values()]
     compiling = max(row["compile_against_plain"] for row in rows.values())
     return {
-        f"{name}: at most a tenth slower than any policy that fits ({slowest:.2f})": slowest <= 1.1,
-        f"{name}: the estimate is within a third ({min(errors):.2f} to {max(errors):.2f})": all(
+        f"at most a tenth slower than any policy that fits ({slowest:.2f})": slowest <= 1.1,
+        f"the estimate is within a third ({min(errors):.2f} to {max(errors):.2f})": all(
             abs(error - 1) <= 1 / 3 for error in errors
         ),
-        f"{name}: planning and compiling take at most twice the plain compile ({compiling:.1f})": compiling <= 2,
+        f"planning and compiling take at most twice the plain compile ({compiling:.1f})": compiling <= 2,
     }
 
 

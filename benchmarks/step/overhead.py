@@ -1,11 +1,7 @@
-"""The Python time of reading a model and of calling a step on it. The layers are tiny, so arithmetic plays no part.
-
-infer_axes should take under 2 s more than tracing for 1,000 leaves, and nnx.train_step no longer a call than nnx.jit.
-"""
+"""The Python time of reading a model and of calling a step on it. The layers are tiny, so arithmetic plays no part."""
 
 import argparse
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -16,6 +12,7 @@ from flax import nnx
 
 import optaxext as ox
 from benchmarks.common.timing import Contender, race
+from benchmarks.step.cases import Row
 from optaxext.demo.model import LanguageModel, Size
 
 _LEAVES_A_LAYER = 8
@@ -63,21 +60,13 @@ def calling(leaves: int, rounds: int) -> list[float]:
     return _milliseconds({name: warmed(step) for name, step in (steps | {"nnx.jit": flax_step}).items()}, rounds)
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--read-leaves", type=int, default=1000, help="the leaves of the model that is read")
-    parser.add_argument("--step-leaves", type=int, default=100, help="the leaves of the model that is stepped")
-    parser.add_argument("--rounds", type=int, default=5)
-    options = parser.parse_args()
-
-    inferring, tracing = reading(options.read_leaves, options.rounds)
-    print(f"{options.read_leaves} leaves: infer_axes {inferring:.0f} ms, tracing alone {tracing:.0f} ms")
-    ours, limited, flax = calling(options.step_leaves, options.rounds)
-    print(f"{options.step_leaves} leaves: a call {ours:.2f} ms, with memory_limit {limited:.2f}, nnx.jit {flax:.2f}")
-    is_met = inferring - tracing < 2000 and max(ours, limited) <= flax
-    print("Both targets are met." if is_met else "A target is missed.")
-    return int(not is_met)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+def overhead(args: argparse.Namespace) -> Iterator[Row]:
+    """The milliseconds that infer_axes adds to tracing 1,000 leaves, and of an NNX step on 100 beside nnx.jit's."""
+    shrink, rounds = (10, 1) if args.quick else (1, 5)
+    inferring, tracing = reading(1000 // shrink, rounds)
+    yield Row(
+        "reading", {"infer_axes": inferring, "tracing": tracing}, {"it adds under 2 s": inferring - tracing < 2000}
+    )
+    ours, limited, flax = calling(100 // shrink, rounds)
+    met = {"a call takes no longer than under nnx.jit": max(ours, limited) <= flax}
+    yield Row("calling", {"train_step": ours, "with a limit": limited, "nnx.jit": flax}, met)

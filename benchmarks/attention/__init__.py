@@ -1,1 +1,0 @@
-"""A whole step with fused attention, timed on a CPU beside its peers."""

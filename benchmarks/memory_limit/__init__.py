@@ -1,1 +1,0 @@
-"""What a `memory_limit` costs in time, and whether a real process keeps to it."""

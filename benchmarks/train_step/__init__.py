@@ -1,1 +1,0 @@
-"""The real memory and time of `train_step`."""
