@@ -1,4 +1,4 @@
-"""Speed and memory races, compile-only checks and studies."""
+"""Speed and memory comparisons, compile-only checks and studies."""
 
 import os
 

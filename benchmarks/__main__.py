@@ -11,8 +11,8 @@ BENCHMARKS = {
         "step": "train_step's peaks, speed and planning time, by the compilers and in real runs",
     },
     "Speed of an optimizer": {
-        "speed": "races against Optax's and PyTorch's optimizers",
-        "device": "the kernels' tests and the races, on a real GPU or TPU",
+        "speed": "comparisons against Optax's and PyTorch's optimizers",
+        "device": "the kernels' tests and the comparisons, on a real GPU or TPU",
     },
     "Compiler figures (benchmarks/compiled.sh installs the GPU and TPU compilers)": {
         "compiled": "optimizer steps for a TPU and a GPU",
@@ -50,7 +50,7 @@ def main(arguments: Sequence[str]) -> int:
     if not arguments or arguments[0] in ("-h", "--help"):
         print(listing())
         return 0
-    # Anything else is a race or one of the races' flags.
+    # Anything else is a comparison or one of the comparisons' flags.
     name, *rest = arguments if arguments[0] in NAMES else ["speed", *arguments]
     return subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *rest], check=False).returncode
 

@@ -1,6 +1,6 @@
-"""Everything that needs a real TPU or GPU: the kernels' tests, then the races, with XLA and with Pallas.
+"""Everything that needs a real TPU or GPU: the kernels' tests, then the comparisons, with XLA and with Pallas.
 
-The figures are written after each race, so a run that is cut short keeps what it has.
+The figures are written after each comparison, so a run that is cut short keeps what it has.
 """
 
 import argparse
@@ -16,23 +16,23 @@ from typing import Any
 import jax
 
 import optaxext as ox
-from benchmarks.speed import device_races
+from benchmarks.speed import device_comparisons
 from benchmarks.speed.__main__ import machine, table
-from benchmarks.speed.races import RACES
+from benchmarks.speed.comparisons import COMPARISONS
 
 ROOT = Path(__file__).parent.parent
 # These two time Python and the compiler, which a device does not change.
-_ON_DEVICE = {name: race for name, race in RACES.items() if name not in ("tracing", "many_adapters")}
-_PARTS = ("tests", *device_races.RACES, *_ON_DEVICE)
-_QUICK_PARTS = ("tests", *device_races.RACES)
+_ON_DEVICE = {name: comparison for name, comparison in COMPARISONS.items() if name not in ("tracing", "many_adapters")}
+_PARTS = ("tests", *device_comparisons.COMPARISONS, *_ON_DEVICE)
+_QUICK_PARTS = ("tests", *device_comparisons.COMPARISONS)
 _QUICK_TESTS = ("-k", "test_sums_follow_the_formula and ragged")
 
 
-def pallas_speedups(races: Mapping[str, Any]) -> dict[str, float]:
+def pallas_speedups(comparisons: Mapping[str, Any]) -> dict[str, float]:
     """How many times as fast each Pallas contender is as its XLA twin."""
     return {
-        f"{race}: {twin}": figures[twin]["step_ms"] / own["step_ms"]
-        for race, figures in races.items()
+        f"{comparison}: {twin}": figures[twin]["step_ms"] / own["step_ms"]
+        for comparison, figures in comparisons.items()
         for name, own in figures.items()
         if (twin := name.removesuffix(", pallas")) != name and twin in figures
     }
@@ -72,7 +72,7 @@ def main() -> int:
         "machine": machine(),
         "kernel": probe.leaves["matrix"].kernel or probe.fallbacks[0],
         "tests_passed": passed,
-        "races": {},
+        "comparisons": {},
         "pallas_speedups": {},
     }
     print(f"{report['machine']['device']} ({report['kind']}): {report['kernel']}", flush=True)
@@ -87,11 +87,13 @@ def main() -> int:
     record()
     rounds = 1 if options.quick else 15
     for name in (part for part in parts if part != "tests"):
-        race = device_races.RACES.get(name) or _ON_DEVICE[name]
-        report["races"][name] = race(rounds, options.quick) if name in device_races.RACES else race(rounds)
-        report["pallas_speedups"] = pallas_speedups(report["races"])
+        comparison = device_comparisons.COMPARISONS.get(name) or _ON_DEVICE[name]
+        report["comparisons"][name] = (
+            comparison(rounds, options.quick) if name in device_comparisons.COMPARISONS else comparison(rounds)
+        )
+        report["pallas_speedups"] = pallas_speedups(report["comparisons"])
         record()
-        print(f"\n{name}: {race.__doc__}\n\n{table(report['races'][name])}", flush=True)
+        print(f"\n{name}: {comparison.__doc__}\n\n{table(report['comparisons'][name])}", flush=True)
     print(
         "", *(f"Pallas is {x:.2f} times as fast in {name}" for name, x in report["pallas_speedups"].items()), sep="\n"
     )

@@ -72,7 +72,7 @@ def optimizers(txs: Mapping[str, Any], shapes: Shapes, steps: int = 1) -> dict[s
     }
 
 
-def race(contenders: Mapping[str, Contender], rounds: int) -> dict[str, dict[str, float | None]]:
+def compare(contenders: Mapping[str, Contender], rounds: int) -> dict[str, dict[str, float | None]]:
     """The median milliseconds a step of each contender, beside its other figures."""
     repeats = {name: max(1, round(_TURN_SECONDS / _seconds(each.run, 1))) for name, each in contenders.items()}
     turns = [{name: _seconds(each.run, repeats[name]) for name, each in contenders.items()} for _ in range(rounds)]

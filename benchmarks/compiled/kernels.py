@@ -8,7 +8,6 @@ import json
 import os
 import re
 import sys
-from pathlib import Path
 from typing import Any
 
 from benchmarks.compiled.__main__ import OFFLINE, render

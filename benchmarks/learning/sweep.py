@@ -82,7 +82,7 @@ class Sweep:
             self._train(name, task, [Run(chosen[name], 0, steps)], 1)
             return time.perf_counter() - start
 
-        def race() -> dict[str, float]:
+        def compare() -> dict[str, float]:
             self.compile_ahead(task, chosen, 1)
             futures.wait(self._programs.values())
             turns = [
@@ -91,7 +91,7 @@ class Sweep:
             ]
             return {name: statistics.median(turn[name] for turn in turns) / _TIMED_STEPS for name in chosen}
 
-        return self._journal.recall(f"{'; '.join(chosen)}; {task}; seconds on {jax.devices()[0].device_kind}", race)
+        return self._journal.recall(f"{'; '.join(chosen)}; {task}; seconds on {jax.devices()[0].device_kind}", compare)
 
     def sizes(self, name: str, task: Task, settings: Settings) -> dict[str, float]:
         params = jax.eval_shape(lambda: init_model(task.size)[1])

@@ -1,1 +1,1 @@
-"""Races of optimizer steps against their peers."""
+"""Comparisons of optimizer steps against their peers."""

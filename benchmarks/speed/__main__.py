@@ -1,4 +1,4 @@
-"""Runs the races on JAX's default device, and prints tables and then one line of JSON."""
+"""Runs the comparisons on JAX's default device, and prints tables and then one line of JSON."""
 
 import argparse
 import json
@@ -14,7 +14,7 @@ import jax
 import optax
 import tabulate
 
-from benchmarks.speed.races import RACES, Figures
+from benchmarks.speed.comparisons import COMPARISONS, Figures
 from benchmarks.speed.targets import verdicts
 
 _COLUMNS = {
@@ -29,22 +29,24 @@ _COLUMNS = {
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
-    parser.add_argument("races", nargs="*", metavar="RACE", help=f"any of {', '.join(RACES)}; by default all")
+    parser.add_argument(
+        "comparisons", nargs="*", metavar="COMPARISON", help=f"any of {', '.join(COMPARISONS)}; by default all"
+    )
     parser.add_argument("--rounds", type=int, default=15, help="turns for each contender (default: 15)")
     parser.add_argument("--json", type=pathlib.Path, metavar="FILE", help="also write the JSON here")
     parser.add_argument("--chart", type=pathlib.Path, metavar="FILE", help="draw a chart; needs Matplotlib")
     parser.add_argument("--check", action="store_true", help="exit with 1 if a target is missed")
     arguments = parser.parse_args()
-    if unknown := [name for name in arguments.races if name not in RACES]:
-        parser.error(f"there is no race {unknown[0]!r}; choose from {', '.join(RACES)}")
+    if unknown := [name for name in arguments.comparisons if name not in COMPARISONS]:
+        parser.error(f"there is no comparison {unknown[0]!r}; choose from {', '.join(COMPARISONS)}")
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
 
     results = {}
-    for name in arguments.races or RACES:
-        results[name] = RACES[name](arguments.rounds)
-        print(f"\n{name}: {RACES[name].__doc__}\n\n{table(results[name])}", flush=True)
-    report = {"machine": machine(), "races": results, "targets": verdicts(results)}
+    for name in arguments.comparisons or COMPARISONS:
+        results[name] = COMPARISONS[name](arguments.rounds)
+        print(f"\n{name}: {COMPARISONS[name].__doc__}\n\n{table(results[name])}", flush=True)
+    report = {"machine": machine(), "comparisons": results, "targets": verdicts(results)}
     print("", *map(_verdict_line, report["targets"]), "", json.dumps(report), sep="\n")
     if arguments.json:
         arguments.json.write_text(json.dumps(report, indent=1) + "\n")
@@ -79,7 +81,7 @@ def _number(value: float | None) -> str:
 def _verdict_line(target: Mapping[str, Any]) -> str:
     unit = f" of {target['peer']}'s" if target["peer"] else ""
     return (
-        f"{'met   ' if target['met'] else 'MISSED'} {target['race']}, {target['contender']}: "
+        f"{'met   ' if target['met'] else 'MISSED'} {target['comparison']}, {target['contender']}: "
         f"{target['figure']} is {target['measured']:.3g}{unit} (at most {target['limit']:.3g})"
     )
 

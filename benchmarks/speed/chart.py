@@ -1,4 +1,4 @@
-"""The picture of the headline races."""
+"""The picture of the headline comparisons."""
 
 import pathlib
 from collections.abc import Mapping
@@ -6,22 +6,22 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from benchmarks.speed.races import RACES
+from benchmarks.speed.comparisons import COMPARISONS
 
 _SHOWN = ("adafactor", "accumulate", "adapters")
 _PEERS = ("optax.", "torch.", "transformers.")
 
 
 def draw(report: Mapping[str, Any], path: pathlib.Path) -> None:
-    races = {name: figures for name, figures in report["races"].items() if name in _SHOWN}
-    sizes = [len(figures) + 1 for figures in races.values()]
+    comparisons = {name: figures for name, figures in report["comparisons"].items() if name in _SHOWN}
+    sizes = [len(figures) + 1 for figures in comparisons.values()]
     figure = Figure(figsize=(8, 0.8 + 0.3 * sum(sizes)), layout="constrained")
-    panels = figure.subplots(len(races), height_ratios=sizes, squeeze=False)[:, 0]
-    for panel, (name, figures) in zip(panels, races.items(), strict=True):
+    panels = figure.subplots(len(comparisons), height_ratios=sizes, squeeze=False)[:, 0]
+    for panel, (name, figures) in zip(panels, comparisons.items(), strict=True):
         colours = ["#a0a4a8" if contender.startswith(_PEERS) else "#1f6fb4" for contender in figures]
         bars = panel.barh(list(figures), [own["step_ms"] for own in figures.values()], color=colours)
         panel.bar_label(bars, fmt="%.3g ms", padding=3)
-        panel.set_title(RACES[name].__doc__, loc="left", fontweight="bold")
+        panel.set_title(COMPARISONS[name].__doc__, loc="left", fontweight="bold")
         panel.set_xticks([])
         panel.margins(x=0.12)
         panel.invert_yaxis()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 class Target(NamedTuple):
     """`figure` of `contender` must be at most `limit`, which with `peer` is a multiple of the peer's figure."""
 
-    race: str
+    comparison: str
     contender: str
     figure: str
     limit: float
@@ -70,11 +70,11 @@ TARGETS = [
 
 
 def verdicts(results: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Each target of the races that ran, with what was measured."""
+    """Each target of the comparisons that ran, with what was measured."""
     rows = []
     for target in TARGETS:
-        if target.race in results:
-            figures = results[target.race]
+        if target.comparison in results:
+            figures = results[target.comparison]
             unit = 1 if target.peer is None else figures[target.peer][target.figure]
             measured = figures[target.contender][target.figure] / unit
             rows.append(target._asdict() | {"measured": measured, "met": measured <= target.limit})

@@ -11,7 +11,7 @@ import optax
 from flax import nnx
 
 import optaxext as ox
-from benchmarks.common.timing import Contender, race
+from benchmarks.common.timing import Contender, compare
 from benchmarks.step.cases import Row
 from optaxext.demo.model import LanguageModel, Size
 
@@ -28,7 +28,7 @@ def _loss(model: LanguageModel, tokens: Any) -> jax.Array:
 
 
 def _milliseconds(runs: dict[str, Callable[[], Any]], rounds: int) -> list[float]:
-    results = race({name: Contender(run) for name, run in runs.items()}, rounds)
+    results = compare({name: Contender(run) for name, run in runs.items()}, rounds)
     return [results[name]["step_ms"] or 0.0 for name in runs]
 
 

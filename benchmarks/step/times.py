@@ -16,7 +16,9 @@ from benchmarks.step.cases import GIB, PLAIN, VARIANTS, Case, Row, chosen, small
 def _compared(case: Case, base: Mapping[str, Any], rounds: int) -> dict[str, float]:
     """Times the default step in turns with one that has the options `base`."""
     contenders = {"default": case.step(), "base": case.step(**base)}
-    timed = timing.race({name: timing.compiled(step, *case.arguments()) for name, step in contenders.items()}, rounds)
+    timed = timing.compare(
+        {name: timing.compiled(step, *case.arguments()) for name, step in contenders.items()}, rounds
+    )
     default, other = timed["default"], timed["base"]
     return {
         "base_ms": round(other["step_ms"], 1),

@@ -22,8 +22,8 @@ from jax.experimental import topologies
 from optaxext._plan.accelerators import figures_by_name
 
 _PLUGINS = ("xla_cuda13", "xla_cuda12")
-# The plugin's check looks for libraries that only a real GPU needs, such as cuFFT. Its compiler logs an error for a step
-# that exceeds the card, which the report says better.
+# The plugin's check looks for libraries that only a real GPU needs, such as cuFFT. Its compiler logs an error for a
+# step that exceeds the card, which the report says better.
 _QUIET = {"JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1", "TF_CPP_MIN_LOG_LEVEL": "3"}
 _DEFAULT_FRACTION = 0.75  # of a GPU's memory, which is all that JAX takes by default
 

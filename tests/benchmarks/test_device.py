@@ -19,8 +19,8 @@ def run(*arguments):
 
 
 def test_each_pallas_contender_is_compared_with_its_twin():
-    race = {"adamw": {"step_ms": 9.0}, "ours": {"step_ms": 6.0}, "ours, pallas": {"step_ms": 4.0}}
-    assert device.pallas_speedups({"small": race, "other": {"ours": {"trace_s": 1.0}}}) == {"small: ours": 1.5}
+    comparison = {"adamw": {"step_ms": 9.0}, "ours": {"step_ms": 6.0}, "ours, pallas": {"step_ms": 4.0}}
+    assert device.pallas_speedups({"small": comparison, "other": {"ours": {"trace_s": 1.0}}}) == {"small: ours": 1.5}
 
 
 @pytest.mark.slow

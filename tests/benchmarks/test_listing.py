@@ -20,7 +20,7 @@ def test_every_program_is_listed(capsys):
 
 def test_an_unknown_name_is_refused(capfd):
     assert command.main(["adafacter"]) == 2
-    assert "there is no race 'adafacter'" in capfd.readouterr().err
+    assert "there is no comparison 'adafacter'" in capfd.readouterr().err
 
 
 def test_only_the_benchmarks_own_tests_import_them():

@@ -21,7 +21,7 @@ def test_a_row_replaces_only_its_own_record_and_a_miss_fails_the_command(monkeyp
     assert rows == {
         name: {"size": size, "targets": {"under 2": size < 2}} for name, size in [("large", 3), ("small", 1)]
     }
-    with pytest.raises(SystemExit, match="no row medium. The rows are small, large"):
+    with pytest.raises(SystemExit, match=r"no row medium\. The rows are small, large"):
         command.main(["toy", "--only", "medium", "--output", str(tmp_path)])
 
 

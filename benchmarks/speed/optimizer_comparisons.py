@@ -7,7 +7,7 @@ import optax
 
 import optaxext as ox
 from benchmarks.common import workloads
-from benchmarks.common.timing import optimizers, race
+from benchmarks.common.timing import compare, optimizers
 
 RATE = 1e-3
 
@@ -25,7 +25,7 @@ def light_optimizers(rounds: int) -> dict[str, dict[str, float | None]]:
         "ox.sinkgd": ox.sinkgd(RATE, matrices=_is_hidden),
         "ox.adafactor, int8": ox.adafactor(RATE, momentum=0.9, dtype_momentum="int8"),
     }
-    return race(optimizers(txs, workloads.t5_small()), rounds)
+    return compare(optimizers(txs, workloads.t5_small()), rounds)
 
 
 def muon_optimizers(shapes: workloads.Shapes) -> dict[str, optax.GradientTransformation]:
@@ -52,4 +52,4 @@ def muon(rounds: int) -> dict[str, dict[str, float | None]]:
     shapes = workloads.t5_small()
     # A step takes seconds on a CPU.
     turns = max(1, 3 * rounds // 5) if jax.default_backend() == "cpu" else rounds
-    return race(optimizers(muon_optimizers(shapes), shapes), turns)
+    return compare(optimizers(muon_optimizers(shapes), shapes), turns)

@@ -1,4 +1,4 @@
-"""The races against PyTorch's fused optimizers. Each takes its rounds, and whether to shrink to a size for a check."""
+"""The comparisons against PyTorch's fused optimizers. With `quick`, each shrinks to a size for a check."""
 
 import dataclasses
 from typing import Any
@@ -9,9 +9,9 @@ import optax
 
 import optaxext as ox
 from benchmarks.common import workloads
-from benchmarks.common.timing import compiled, optimizers, race
+from benchmarks.common.timing import compare, compiled, optimizers
 from benchmarks.common.transformer import Shape, Transformer
-from benchmarks.speed.races import RATE, Figures
+from benchmarks.speed.comparisons import RATE, Figures
 from benchmarks.speed.torch_peers import torch_peers
 from benchmarks.speed.torch_training import torch_steps
 
@@ -42,7 +42,7 @@ def busy_train_step(rounds: int, quick: bool) -> Figures:
     return _training_steps(rounds, _TINY_MODEL if quick else dataclasses.replace(_MODEL, tokens=1024), sequences=8)
 
 
-RACES = {each.__name__: each for each in (fused, matrices, train_step, busy_train_step)}
+COMPARISONS = {each.__name__: each for each in (fused, matrices, train_step, busy_train_step)}
 
 
 def _optax() -> dict[str, Any]:
@@ -54,7 +54,7 @@ def _adafactors(name: str = "ox.adafactor", **options: Any) -> dict[str, Any]:
 
 
 def _optimizer_steps(rounds: int, shapes: workloads.Shapes) -> Figures:
-    return race(optimizers(_optax() | _adafactors(), shapes) | torch_peers(shapes, RATE, fused=True), rounds)
+    return compare(optimizers(_optax() | _adafactors(), shapes) | torch_peers(shapes, RATE, fused=True), rounds)
 
 
 def _training_steps(rounds: int, shape: Shape, sequences: int) -> Figures:
@@ -71,4 +71,4 @@ def _training_steps(rounds: int, shape: Shape, sequences: int) -> Figures:
             # The optimizers alone differ, so the step adds nothing of its own.
             step = ox.train_step(model.loss, tx, in_backward=mode, on_nonfinite="propagate", fuse_attention=False)
             contenders[name] = compiled(step, jax.tree.map(jnp.copy, params), tx.init(params), batch)
-    return race(contenders | torch_steps(params, batch, float(jax.jit(model.loss)(params, batch)), RATE), rounds)
+    return compare(contenders | torch_steps(params, batch, float(jax.jit(model.loss)(params, batch)), RATE), rounds)

@@ -1,4 +1,4 @@
-"""The races. Each maps a number of rounds to `{contender: figures}`, and its first contender is the baseline."""
+"""The comparisons. Each maps a number of rounds to `{contender: figures}`, and its first contender is the baseline."""
 
 import time
 from typing import Any
@@ -9,8 +9,8 @@ import optax
 
 import optaxext as ox
 from benchmarks.common import workloads
-from benchmarks.common.timing import compiled, optimizer_step, optimizers, race
-from benchmarks.speed.optimizer_races import light_optimizers, muon
+from benchmarks.common.timing import compare, compiled, optimizer_step, optimizers
+from benchmarks.speed.optimizer_comparisons import light_optimizers, muon
 from benchmarks.speed.torch_peers import torch_peers
 
 Figures = dict[str, dict[str, float | None]]
@@ -22,7 +22,7 @@ def adafactor(rounds: int) -> Figures:
     """T5-small in float32"""
     txs = _adafactors() | {"ox.fuse(ox.adafactor)": ox.fuse(ox.adafactor(RATE))}
     txs |= {"optax.adamw": optax.adamw(RATE), "optax.sgd": optax.sgd(RATE)}
-    return race(optimizers(txs, workloads.t5_small()) | torch_peers(workloads.t5_small(), RATE), rounds)
+    return compare(optimizers(txs, workloads.t5_small()) | torch_peers(workloads.t5_small(), RATE), rounds)
 
 
 def bfloat16(rounds: int) -> Figures:
@@ -36,13 +36,13 @@ def bfloat16(rounds: int) -> Figures:
         "ox.adafactor, stochastic_rounding": optax.chain(unrounded, ox.stochastic_rounding()),
         "optax.adamw": optax.adamw(RATE),
     }
-    return race(optimizers(txs, workloads.t5_small(jnp.bfloat16)), rounds)
+    return compare(optimizers(txs, workloads.t5_small(jnp.bfloat16)), rounds)
 
 
 def rounding(rounds: int) -> Figures:
     """What the default rounding costs on T5-small in bfloat16"""
     txs = {"ox.adafactor, rounding=None": ox.adafactor(RATE, rounding=None), "ox.adafactor": ox.adafactor(RATE)}
-    return race(optimizers(txs, workloads.t5_small(jnp.bfloat16)), rounds)
+    return compare(optimizers(txs, workloads.t5_small(jnp.bfloat16)), rounds)
 
 
 def clipped(rounds: int) -> Figures:
@@ -51,7 +51,7 @@ def clipped(rounds: int) -> Figures:
     chains = {name: optax.chain(optax.clip_by_global_norm(1.0), tx) for name, tx in txs.items()}
     chains["clip_globally"] = ox.clip_globally(ox.adafactor(RATE), 1.0)
     chains["a config's clip"] = ox.config.build({"learning_rate": RATE, "clip_norm": 1.0})
-    return race(optimizers(chains, workloads.t5_small()), rounds)
+    return compare(optimizers(chains, workloads.t5_small()), rounds)
 
 
 def wrapped(rounds: int) -> Figures:
@@ -63,7 +63,7 @@ def wrapped(rounds: int) -> Figures:
         "clip, guard and groups": ox.skip_spikes(ox.partition(members, clip_norm=1.0)),
         "monitor": ox.monitor(ox.adafactor(RATE)),
     }
-    return race(optimizers(txs, workloads.t5_small()), rounds)
+    return compare(optimizers(txs, workloads.t5_small()), rounds)
 
 
 def accumulate(rounds: int) -> Figures:
@@ -77,7 +77,7 @@ def accumulate(rounds: int) -> Figures:
     }
     txs = {"optax.MultiSteps, window of 8": optax.MultiSteps(optax.adafactor(RATE), 8)}
     txs |= {name: ox.accumulate(ox.adafactor(RATE), rule) for name, rule in rules.items()}
-    return race(optimizers(txs, workloads.t5_small(), steps=8), max(1, rounds // 3))
+    return compare(optimizers(txs, workloads.t5_small(), steps=8), max(1, rounds // 3))
 
 
 def adapters(rounds: int) -> Figures:
@@ -90,7 +90,7 @@ def adapters(rounds: int) -> Figures:
         "ox.fuse(optax.adamw)": ox.fuse(optax.adamw(RATE)),
         "optax.sgd": optax.sgd(RATE),
     }
-    return race(optimizers(txs, workloads.adapters()), rounds)
+    return compare(optimizers(txs, workloads.adapters()), rounds)
 
 
 def many_adapters(rounds: int) -> Figures:
@@ -98,7 +98,7 @@ def many_adapters(rounds: int) -> Figures:
     contenders = {}
     for pairs in (250, 2500):
         contenders |= optimizers({f"{2 * pairs} leaves": ox.fuse(_small_adafactor())}, workloads.adapters(pairs=pairs))
-    return race(contenders, rounds)
+    return compare(contenders, rounds)
 
 
 def groups(rounds: int) -> Figures:
@@ -128,7 +128,7 @@ def groups(rounds: int) -> Figures:
         for word, factory in factories.items()
     }
     apart = optax.GradientTransformation(init_apart, update_apart)
-    return race(
+    return compare(
         optimizers({"four apart": apart, "ox.partition": ox.partition(members)}, workloads.t5_small()), 3 * rounds
     )
 
@@ -157,7 +157,7 @@ def wide_training(rounds: int) -> Figures:
     return _training_steps(rounds, width=512, layers=6)
 
 
-_OPTIMIZER_RACES = (
+_OPTIMIZER_COMPARISONS = (
     adafactor,
     bfloat16,
     rounding,
@@ -169,7 +169,9 @@ _OPTIMIZER_RACES = (
     groups,
     tracing,
 )
-RACES = {each.__name__: each for each in (*_OPTIMIZER_RACES, light_optimizers, muon, training, wide_training)}
+COMPARISONS = {
+    each.__name__: each for each in (*_OPTIMIZER_COMPARISONS, light_optimizers, muon, training, wide_training)
+}
 
 
 def _adafactors() -> dict[str, Any]:
@@ -192,4 +194,4 @@ def _training_steps(rounds: int, **size: int) -> Figures:
     for name, tx in (_adafactors() | {"optax.adamw": optax.adamw(RATE)}).items():
         graph, params = init_model(Size(**size))
         contenders[name] = compiled(make_train_step(graph, tx, in_backward=False), params, tx.init(params), batch)
-    return race(contenders, rounds)
+    return compare(contenders, rounds)
