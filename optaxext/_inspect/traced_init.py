@@ -14,7 +14,7 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 from optaxext._inspect.owners import owners
 from optaxext._inspect.placement import AnyMesh, context_mesh, is_split, placed_arrays
 from optaxext._protocol.descriptions import is_packed, outermost, repack, unpack
-from optaxext._protocol.notes import Note, notes_in
+from optaxext._protocol.notes import Note, collecting_notes
 from optaxext._protocol.wrapping import as_transformation
 from optaxext._tree.boxes import rebox
 from optaxext._tree.paths import Leaves
@@ -42,8 +42,9 @@ def trace_init(owner: str, tx: Any, params: Any) -> TracedInit:
     if not meshes and (context := context_mesh()) is not None:
         meshes = [context]
     # The layout of a packed state follows the shardings that `init` would really see, not the Explicit copies.
-    traced = _trace(init, leaves, {path: _as_traced(leaf) for path, leaf in arrays.items()})
-    like, notes = traced.out_info, list(notes_in(traced.jaxpr))
+    with collecting_notes() as notes:
+        traced = _trace(init, leaves, {path: _as_traced(leaf) for path, leaf in arrays.items()})
+    like = traced.out_info
     on_host = [getattr(aval, "memory_space", None) == jax.memory.Space.Host for aval in traced.jaxpr.out_avals]
     states = [_trace_on(mesh, init, params, arrays, like) for mesh in meshes] or [like]
     state = jax.tree.map(lambda *same: next(filter(is_split, same), same[0]), *states)
