@@ -1,7 +1,7 @@
 """Which values to keep: a knapsack of seconds saved against bytes held.
 
-A value takes no room once the backward pass has used it, so each has a capacity of its own, which it shares with those
-that live longer. That is scheduling with deadlines, and this is its dynamic programme (Lawler and Moore, 1969). A
+A value takes no memory once the backward pass has used it, so each has a capacity of its own, which it shares with
+those that live longer. That is scheduling with deadlines, and this is its dynamic programme (Lawler and Moore, 1969). A
 general solver stops near the optimum, where more memory could give a slower choice, and hosts could differ.
 """
 
@@ -21,12 +21,14 @@ class Item(NamedTuple):
         nbytes: The memory that it holds.
         seconds: The time that keeping it saves.
         beside_bytes: The most that the step holds anyway while this is alive. It is no less for one that lives longer.
+        layers: Into how many equal parts it can be divided, of which only some are kept.
     """
 
     name: str
     nbytes: int
     seconds: float
     beside_bytes: int
+    layers: int = 1
 
 
 class Choice(NamedTuple):
@@ -35,13 +37,12 @@ class Choice(NamedTuple):
     seconds: float = 0.0
 
 
-def peak_with(items: Sequence[Item], choice: Choice) -> int:
-    """The most that the step holds while any of the chosen items is alive."""
-    names, held, peak = set(choice.names), 0, 0
-    for item in _longest_lived_first(items):
-        if item.name in names:
-            held += item.nbytes
-            peak = max(peak, held + item.beside_bytes)
+def peak_with(kept: Sequence[Item]) -> int:
+    """Returns the most that the step holds while any of the `kept` items is alive."""
+    held, peak = 0, 0
+    for item in _longest_lived_first(kept):
+        held += item.nbytes
+        peak = max(peak, held + item.beside_bytes)
     return peak
 
 

@@ -19,7 +19,7 @@ from optaxext._program.costs import device_bytes
 from optaxext._program.decisions import jumps
 from optaxext._program.graph import Graph, Op, Value
 from optaxext._rewrite.loops import scans_arrays
-from optaxext._rewrite.split_scans import unless_last
+from optaxext._rewrite.split_scans import remaining_iterations, unless_last
 from optaxext._rewrite.xla import in_place
 from optaxext._rewrite.xla.waiting import filled_after
 
@@ -118,7 +118,7 @@ def storing_scan(scan: Op, layers: int) -> tuple[list[Op], list[Value]]:
 
     def run(*arguments: Any) -> list[Any]:
         empty = [_zeros_after(buffer, arguments[constants:fixed]) for buffer in buffers]
-        flat = [*arguments[:fixed], *empty, *arguments[fixed:], _remaining(scan)]
+        flat = [*arguments[:fixed], *empty, *arguments[fixed:], remaining_iterations(scan)]
         return calls.run_scan(iteration, flat, constants, carries + count, **calls.scan_settings(scan))
 
     outputs = [*scan.outputs[:carries], *buffers, *stacks]
@@ -140,16 +140,10 @@ def reading_scan(scan: Op, buffers: Sequence[Value]) -> list[Op]:
         return unless_last(layers, remaining, lambda: body.run(*own), read)
 
     def run(*arguments: Any) -> list[Any]:
-        flat = [*arguments, _remaining(scan)]
+        flat = [*arguments, remaining_iterations(scan)]
         return calls.run_scan(iteration, flat, count + constants, carries, **calls.scan_settings(scan))
 
     return calls.retraced(scan, run, [*buffers, *scan.inputs])
-
-
-def _remaining(scan: Op) -> Any:
-    """For each row of the scan, how many iterations come after its own."""
-    rows = jnp.arange(scan.params["length"], dtype=jnp.int32)
-    return rows if scan.params["reverse"] else rows[::-1]
 
 
 def _zeros_after(like: Value, first: Sequence[Any]) -> Any:

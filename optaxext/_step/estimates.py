@@ -14,53 +14,95 @@ from typing import Any
 import jax
 
 from optaxext._plan.candidates import Outline
+from optaxext._plan.estimate import Estimate, KeptGradients
 from optaxext._plan.knapsack import Item
 from optaxext._plan.measures import Measures
-from optaxext._plan.search import PLAIN, Estimate, KeptGradients
+from optaxext._plan.search import PLAIN
 from optaxext._program import calls
-from optaxext._program.costs import constant_bytes, device_bytes, memory_profile, without_calls
+from optaxext._program.costs import constant_bytes, device_bytes, memory_profile, product_flops, without_calls
 from optaxext._program.graph import Graph, Op, Value
 from optaxext._program.miscompiles import can_offload_residuals
 from optaxext._program.work import Work, total_work, work_by_op
 from optaxext._rewrite.batch_slices import CannotSlice
 from optaxext._rewrite.keepable import Keepable, labels_in
 from optaxext._rewrite.kept_gradients import find_skippable
+from optaxext._rewrite.partly_kept import splittable
 from optaxext._rewrite.remat import Keep
 from optaxext._rewrite.tile_loops import warn_of_failure
-from optaxext._step.passes import prepare_model
+from optaxext._step.halves import trace_model
+from optaxext._step.passes import before_differentiation, prepare_model
 from optaxext._step.pipeline import Outcome
-from optaxext._step.reasons import Late
-from optaxext._step.tracing import Call, trace_model
+from optaxext._step.reasons import Late, Reason
+from optaxext._step.tracing import Call
 from optaxext._step.whole_step import gradient_exchange, prices_for, shard_bytes, step_peak, step_seconds
 
 _REMAT_SURCHARGE = 1.03  # its barriers keep XLA from fusing, so a model as written wins a tie
 _STACK_PASSES = 3  # a scan copies a kept value into its stack and out again, and XLA fuses some of that
 
 
+@dataclasses.dataclass(frozen=True)
+class PlainStep:
+    """What a trace of the whole plain step shows beyond its model. It hardly depends on the batch's shape.
+
+    Attributes:
+        leaves: The leaves that a gradient moves.
+        late: Those of them that step after the backward pass, with the reasons.
+        constant_bytes: The arrays that the step closes over.
+        optimizer_seconds: The time of all but the model.
+        optimizer_flops: The arithmetic of the optimizer's own matrix products.
+    """
+
+    leaves: Sequence[str]
+    late: Mapping[str, Reason]
+    constant_bytes: int
+    optimizer_seconds: float = 0.0
+    optimizer_flops: int = 0
+
+
 class Estimates:
     """The `Estimator` of one call. All figures are for one device.
 
     Attributes:
-        prices: The device's.
+        prices: The device's prices.
+        plain: What is known of the plain step.
         fixed_bytes: The arguments, the results and closed-over arrays, which no measure changes.
     """
 
-    def __init__(self, call: Call, plain: Any) -> None:
-        """`plain` is the step's jaxpr with no measures."""
-        self._call, self._late, self.prices = call, Outcome.of(plain).after_backward, prices_for(call)
-        moving = {*Outcome.of(plain).in_backward, *self._late}
-        self._leaves = [leaf for leaf in call.leaf_positions if leaf in moving]
-        self.fixed_bytes = argument_bytes(call) + constant_bytes(plain)
+    def __init__(self, call: Call, plain: PlainStep) -> None:
+        self._call, self.plain, self.prices = call, plain, prices_for(call)
+        self._leaves, self._late = plain.leaves, plain.late
+        self.fixed_bytes = argument_bytes(call) + plain.constant_bytes
         self._traces: dict[Measures, Graph] = {}
         self._models: dict[Measures, Graph | None] = {}
         self._works: dict[Graph, dict[Op, Work]] = {}
         self._stored: dict[Graph, list[tuple[int, int]]] = {}
-        peak = step_peak(plain, call).nbytes
-        self._known: dict[Measures, Estimate | None] = {PLAIN: Estimate(peak, step_seconds(plain, call, peak))}
+        self._known: dict[Measures, Estimate | None] = {}
+
+    @classmethod
+    def from_trace(cls, call: Call, closed: Any) -> "Estimates":
+        """Starts from `closed`, the jaxpr of the whole step with no measures."""
+        outcome = Outcome.of(closed)
+        moving = {*outcome.in_backward, *outcome.after_backward}
+        leaves = [leaf for leaf in call.leaf_positions if leaf in moving]
+        estimates = cls(call, PlainStep(leaves, outcome.after_backward, constant_bytes(closed)))
+
+        peak = step_peak(closed, call).nbytes
+        estimates._known[PLAIN] = Estimate(peak, step_seconds(closed, call, peak))
+        seconds = step_seconds(closed, call, 0) - estimates._seconds(estimates._required(PLAIN))
+        flops = sum(map(product_flops, calls.graph_of(closed).ops)) - estimates.plain_flops()
+        estimates.plain = dataclasses.replace(estimates.plain, optimizer_seconds=seconds, optimizer_flops=flops)
+        return estimates
+
+    def plain_flops(self) -> int:
+        """Returns the arithmetic of the plain step's matrix products."""
+        model = self._required(PLAIN)
+        if any(op.name == calls.TILES for op in model.ops):  # the user's `tile`, whose products only a trace shows
+            model = Graph.of(model.jaxpr())
+        return self.plain.optimizer_flops + sum(map(product_flops, model.ops))
 
     def of(self, measures: Measures) -> Estimate | None:
         if measures not in self._known:
-            model = self.model(measures)
+            model = self._required(PLAIN) if measures == PLAIN else self.model(measures)
             self._known[measures] = None if model is None else self._estimate(measures, model)
         return self._known[measures]
 
@@ -86,7 +128,7 @@ class Estimates:
         if measures.remat is Keep.ALL and measures.slices is None:
             return 0.0
         if measures.remat is None:
-            return self._optimizer_seconds + self._seconds(self._required(PLAIN))
+            return self.plain.optimizer_seconds + self._seconds(self._required(PLAIN))
         once = self.of(dataclasses.replace(_whole(measures), remat=Keep.ALL, second_pass=measures.second_pass))
         if once is None:
             return 0.0
@@ -134,8 +176,7 @@ class Estimates:
         return self.model(measures) or without_calls(self._trace(measures))
 
     def _trace(self, measures: Measures) -> Graph:
-        """With remat, tiles come after differentiation, so one trace serves all their sizes."""
-        key = dataclasses.replace(measures, slices=None, tile_bytes=None if measures.remat else measures.tile_bytes)
+        key = before_differentiation(measures)
         if key not in self._traces:
             self._traces[key] = trace_model(self._call, key, self._leaves)
         return self._traces[key]
@@ -169,9 +210,10 @@ class Estimates:
             if measures.remat is not Keep.ON_HOST:  # only a whole scan is known to fetch its stacks from the host
                 skippable = self._kept_gradients(model, backward, list(gradients.values()))
             profile = [peak] * len(profile)
-        seconds = (self._optimizer_seconds + seconds) * (_REMAT_SURCHARGE if measures.remat else 1)
-        seconds += self.prices.seconds(Work(), peak)
-        return Estimate(max(1, peak), seconds, self._items(measures, model, profile), skippable)
+        seconds = (self.plain.optimizer_seconds + seconds) * (_REMAT_SURCHARGE if measures.remat else 1)
+        allocation = self.prices.seconds(Work(), peak)
+        items = self._items(measures, model, profile)
+        return Estimate(max(1, peak), seconds + allocation, items, skippable, allocation)
 
     def _items(self, measures: Measures, model: Graph, profile: Sequence[int]) -> list[Item]:
         """A kept value lives until the place where it would have been computed again."""
@@ -188,7 +230,8 @@ class Estimates:
             seconds = self.prices.seconds(label.work.times(iterations)) - self.prices.seconds(copies, nbytes / count)
             known = items.get(label.name, Item(label.name, 0, 0.0, beside.get(label.name, highest[-1])))
             items[label.name] = known._replace(nbytes=known.nbytes + nbytes // count, seconds=known.seconds + seconds)
-        return [item for item in items.values() if item.seconds > 0]
+        lengths = splittable(model) if items else {}
+        return [item._replace(layers=lengths.get(name, 1)) for name, item in items.items() if item.seconds > 0]
 
     def _kept_gradients(self, model: Graph, backward: Sequence[Op], gradients: Sequence[Value]) -> list[KeptGradients]:
         before = [0.0, *itertools.accumulate(self._seconds(model, [op]) for op in backward)]
@@ -215,12 +258,6 @@ class Estimates:
         if measures.slices is not None:
             return False
         return leaf not in self._late or (measures.second_pass and self._late[leaf] is Late.GLOBAL_REDUCTION)
-
-    @functools.cached_property
-    def _optimizer_seconds(self) -> float:
-        plain = self._known[PLAIN]
-        assert plain is not None
-        return plain.seconds - self._seconds(self._required(PLAIN)) - self.prices.seconds(Work(), plain.peak_bytes)
 
     @functools.cached_property
     def _leaf_bytes(self) -> Mapping[str, int]:

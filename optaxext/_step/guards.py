@@ -24,6 +24,7 @@ from optaxext._tree.sharding import make_varying
 
 # Below this many entries, a stored array stays in the cache, and costs less than avoiding it does to compile.
 LEAST_STORED = 2**13
+NAN_IF_NONFINITE = "optaxext_nan_if_nonfinite"
 
 
 def nan_if_nonfinite(gradient: jax.Array, is_loss_finite: jax.Array) -> Any:
@@ -118,7 +119,7 @@ def _primitive(name: str, anywhere: Any, on_cpu: Any) -> Primitive:
     return primitive
 
 
-_nan_if_nonfinite_p = _primitive("optaxext_nan_if_nonfinite", _nan_if_nonfinite, _nan_in_place)
+_nan_if_nonfinite_p = _primitive(NAN_IF_NONFINITE, _nan_if_nonfinite, _nan_in_place)
 ad.primitive_jvps[_nan_if_nonfinite_p] = lambda primals, tangents: (nan_if_nonfinite(*primals), tangents[0])
 batching.primitive_batchers[_nan_if_nonfinite_p] = _batched_test
 

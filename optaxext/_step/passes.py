@@ -1,7 +1,7 @@
 """The passes on the model, as two lists: those before differentiation, and those after it.
 
-A pass takes a graph and returns one. `pipeline.py` then joins the optimizer to the result. With the environment
-variable OPTAXEXT_PRINT_GRAPHS=1, the graph is printed after each pass.
+A pass takes a graph and returns one. Attention has been fused before the first, once for all plans. `pipeline.py` joins
+the optimizer to the result. With OPTAXEXT_PRINT_GRAPHS=1 in the environment, the graph is printed after each pass.
 """
 
 import dataclasses
@@ -11,8 +11,6 @@ import sys
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from optaxext._attention.choice import Target
-from optaxext._attention.fusion import fuse_graph
 from optaxext._plan.measures import Measures
 from optaxext._program.graph import Graph, Value
 from optaxext._program.printing import graph_text
@@ -40,13 +38,11 @@ class Context:
         measures: The planner's choices.
         weights: The inputs that are trained.
         forward_results: After differentiation, how many of the results come before the gradients.
-        attention_device: The device for which attention is fused. With None it runs as written.
     """
 
     measures: Measures
     weights: Collection[Value]
     forward_results: int = 0
-    attention_device: Any = None
 
     @property
     def tile_bytes(self) -> float:
@@ -54,10 +50,6 @@ class Context:
 
 
 Pass = Callable[[Graph, Context], Graph]
-
-
-def _fuse_attention(loss: Graph, context: Context) -> Graph:
-    return loss if context.attention_device is None else fuse_graph(loss, Target(context.attention_device))[0]
 
 
 def _remat(loss: Graph, context: Context) -> Graph:
@@ -77,7 +69,6 @@ def _slice_batch(model: Graph, context: Context) -> Graph:
 
 
 BEFORE_DIFFERENTIATION: list[tuple[str, Pass]] = [
-    ("fuse attention", _fuse_attention),
     ("remat", _remat),
     ("keep only small residuals", _keep_only_small_residuals),
 ]
@@ -95,22 +86,28 @@ AFTER_DIFFERENTIATION: list[tuple[str, Pass]] = [
 ]
 
 
-def prepare_loss(loss: Callable[[list[Any]], Any], measures: Measures, attention_device: Any) -> Callable[..., Any]:
-    """`loss`, a function of the trained leaves, after the passes that come before differentiation."""
-    attention_device = attention_device if measures.fuses_attention else None
-    if measures.remat is None and measures.tile_bytes is None and attention_device is None:
+def before_differentiation(measures: Measures) -> Measures:
+    """Returns the measures that change what is differentiated. Plans that agree in them share one trace."""
+    tile_bytes = measures.tile_bytes if measures.remat is None else None
+    return Measures(
+        measures.remat, tile_bytes, fuses_attention=measures.fuses_attention, kept_values=measures.kept_values
+    )
+
+
+def prepare_loss(loss: Callable[[list[Any]], Any], measures: Measures) -> Callable[..., Any]:
+    """Returns `loss`, a function of the trained leaves, after the passes that come before differentiation."""
+    if measures.remat is None and measures.tile_bytes is None:
         return loss
 
     def run(graph: Graph, _: int, arrays: list[Any]) -> Sequence[Any] | None:
-        context = Context(measures, set(graph.inputs), attention_device=attention_device)
-        changed = _run_passes(BEFORE_DIFFERENTIATION, graph, context)
+        changed = _run_passes(BEFORE_DIFFERENTIATION, graph, Context(measures, set(graph.inputs)))
         return None if changed is graph else changed.run(*arrays)
 
     return transformed(loss, run)
 
 
 def prepare_model(model: Graph, outputs: int, params: Collection[Value], measures: Measures) -> Graph:
-    """The forward and backward pass after their passes. The first `outputs` results are the forward one's."""
+    """Runs the passes that come after differentiation. The first `outputs` results are the forward pass's."""
     return _run_passes(AFTER_DIFFERENTIATION, model, Context(measures, params, outputs))
 
 

@@ -1,11 +1,12 @@
 """Joins the optimizer to the model, steps each leaf as early as it can, and says what became of each."""
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
 
+from optaxext._attention.fusion import AttentionSite
 from optaxext._plan.measures import Measures
 from optaxext._program import calls, versions
 from optaxext._program.axis_rules import COPIES, ELEMENTWISE
@@ -21,12 +22,22 @@ from optaxext._rewrite.second_pass import repeat_backward, schedule_passes
 from optaxext._rewrite.sinking import sink_updates
 from optaxext._rewrite.split_scans import split_scans
 from optaxext._rewrite.xla.cpu_products import with_fast_products
+from optaxext._rewrite.xla.loop_barriers import without_needless_barriers
 from optaxext._rewrite.xla.ordering import find_updates, order_updates
+from optaxext._step.differentiation import gradients_as_written
 from optaxext._step.guards import after_written_weights
+from optaxext._step.halves import Halves, trace_halves
 from optaxext._step.passes import observed, prepare_model
 from optaxext._step.reasons import Late, NotRewritten, Reason, SummedIn, WholeStack
-from optaxext._step.tracing import Call, Halves, trace_halves
+from optaxext._step.shared_reads import with_shared_reads
+from optaxext._step.tracing import Call
 from optaxext._tree.paths import quote_paths
+
+# These suit a platform's compiler. They change no value, so the step can still be lowered for another platform.
+LAST_PASSES: dict[str, Sequence[Callable[[Graph], Graph]]] = {
+    "cpu": [with_fast_products],
+    "gpu": [without_needless_barriers, with_shared_reads],
+}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,40 +49,47 @@ class Outcome:
     stuck: tuple[str, ...] = ()
     backward_passes: int = 1
     failure: str | None = None
+    attention: tuple[AttentionSite, ...] = ()
 
     @staticmethod
     def of(closed: Any) -> "Outcome":
-        """That of a traced step, whose first result carries it."""
-        labels = (
-            equation.params["label"] for equation in reversed(closed.jaxpr.eqns) if equation.primitive.name == MARK
-        )
-        return next(label for label in labels if isinstance(label, Outcome))
+        """Reads the outcome that `run_step` attached to the traced step's first result."""
+        for equation in reversed(closed.jaxpr.eqns):
+            if equation.primitive.name == MARK and isinstance(outcome := equation.params["label"], Outcome):
+                return outcome
+        raise ValueError("This is no trace of a train_step.")
 
 
 def run_step(call: Call, measures: Measures) -> Any:
-    """The step's three results, and the flags that say what was not finite. It runs under a trace."""
+    """Returns the step's three results, and the flags that say what was not finite. It runs under a trace."""
     if call.options.in_backward is False and measures == Measures():
-        grads, (loss, output) = call.gradients(measures)
+        loss, output, grads, attention = gradients_as_written(call)
         flat, structure = jax.tree.flatten((*call.updated(grads, loss), output))
         outcome = Outcome((), dict.fromkeys(call.leaf_positions, Late.SWITCHED_OFF))
     else:
         halves = trace_halves(call, measures)
-        plain, structure = halves.joined(halves.model), halves.structure
-        arguments = [*jax.tree.leaves(call.traced), *halves.captured]
-        try:
-            graph, outcome = _rewritten(call, halves, measures)
-            flat = (
-                plain.run(*arguments) if graph is None else _run_with_derivative(_final(graph, call), plain, arguments)
-            )
-        except Exception as error:  # JAX keeps adding types and primitives, and the plain step is always right
-            reason = NotRewritten(f"{type(error).__name__}: {error}")
-            outcome = dataclasses.replace(_given_up(halves, reason), failure=reason.warning())
-            flat = plain.run(*arguments)
+        flat, outcome = _run_rewritten(call, halves, measures)
+        structure, attention = halves.structure, halves.attention
     if call.options.in_backward is True and outcome.stuck:
-        others = f" The same holds for {quote_paths(outcome.stuck[1:])}." if outcome.stuck[1:] else ""
-        raise ValueError(f"{outcome.stuck[0]} {outcome.after_backward[outcome.stuck[0]]}{others}")
-    params, state, flags, output = jax.tree.unflatten(structure, [mark(jax.numpy.asarray(flat[0]), outcome), *flat[1:]])
+        first, *others = outcome.stuck
+        also = f" The same holds for {quote_paths(others)}." if others else ""
+        raise ValueError(f"{first} {outcome.after_backward[first]}{also}")
+    marked = mark(jax.numpy.asarray(flat[0]), dataclasses.replace(outcome, attention=attention))
+    params, state, flags, output = jax.tree.unflatten(structure, [marked, *flat[1:]])
     return (params, state, output), flags
+
+
+def _run_rewritten(call: Call, halves: Halves, measures: Measures) -> tuple[list[Any], Outcome]:
+    """Returns the flat results of the rewritten step, or of the plain one if that is as good or a pass fails."""
+    plain, arguments = halves.joined(halves.model), [*jax.tree.leaves(call.traced), *halves.captured]
+    try:
+        graph, outcome = _rewritten(call, halves, measures)
+        if graph is None:
+            return plain.run(*arguments), outcome
+        return _run_with_derivative(_final(graph, call), plain, arguments), outcome
+    except Exception as error:  # JAX keeps adding types and primitives, and the plain step is always right
+        reason = NotRewritten(f"{type(error).__name__}: {error}")
+        return plain.run(*arguments), dataclasses.replace(_given_up(halves, reason), failure=reason.warning())
 
 
 def _rewritten(call: Call, halves: Halves, measures: Measures) -> tuple[Graph | None, Outcome]:
@@ -282,10 +300,11 @@ def _whole_gradients(before: Graph, after: Graph, flow: GradientFlow) -> set[str
 
 
 def _final(graph: Graph, call: Call) -> Graph:
-    """The graph of JAX's own ops, as it goes to the compiler."""
+    """Returns the graph of JAX's own ops, as it goes to the compiler."""
     graph = Graph.of(graph.jaxpr())
-    is_on_cpu = call.device is not None and call.device.platform == "cpu"
-    return with_fast_products(graph) if is_on_cpu else graph
+    for run in LAST_PASSES.get(getattr(call.device, "platform", ""), ()):
+        graph = run(graph)
+    return graph
 
 
 def _run_with_derivative(graph: Graph, plain: Graph, arguments: Sequence[Any]) -> list[Any]:

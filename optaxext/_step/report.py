@@ -9,8 +9,7 @@ from typing import Any
 import jax
 import optax
 
-from optaxext._attention.choice import Target
-from optaxext._attention.fusion import AttentionSite, fuse_graph
+from optaxext._attention.fusion import AttentionSite
 from optaxext._plan.accelerators import has_bfloat16
 from optaxext._program.costs import compiled_bytes, constant_bytes
 from optaxext._program.graph import Graph
@@ -224,7 +223,7 @@ def _report(step: TrainStep, call: Call) -> StepReport:
         after_backward={leaf: explained(reason, call) for leaf, reason in outcome.after_backward.items()},
         largest=largest_arrays(traced.jaxpr, call),
         measures=plan.sentences if plan else (),
-        attention=_attention_sites(call, loss, is_fused=plan is None or plan.measures.fuses_attention),
+        attention=outcome.attention,
         seconds=seconds,
         frozen_bytes=rows[_FROZEN],
         rows={name: size for name, size in rows.items() if size or name != _FROZEN},
@@ -242,14 +241,6 @@ def _loss_graph(call: Call) -> Graph:
         return jax.tree.leaves(own.output(own.params))
 
     return Graph.of(jax.make_jaxpr(loss)(*map(jax.typeof, jax.tree.leaves(call.traced))))
-
-
-def _attention_sites(call: Call, loss: Graph, is_fused: bool) -> tuple[AttentionSite, ...]:
-    if call.attention_device is None:
-        return ()
-    _, sites = fuse_graph(loss, Target(call.attention_device))
-    reason = "No plan fits the memory limit with it fused."
-    return tuple(site if is_fused or site.kernel is None else AttentionSite(site.where, None, reason) for site in sites)
 
 
 def _argument_rows(call: Call, outcome: Outcome, loss: Graph, compiled: Any, sizes: Sequence[int]) -> dict[str, int]:

@@ -19,9 +19,9 @@ from optaxext._step.estimates import argument_bytes
 from optaxext._step.holders import largest_arrays
 from optaxext._step.options import Options, Share
 from optaxext._step.pipeline import Outcome, run_step
-from optaxext._step.planner import Plan, plan_step
+from optaxext._step.planner import Plan, Planner
 from optaxext._step.skipped import SkippedSteps
-from optaxext._step.tracing import Call
+from optaxext._step.tracing import Call, Traces
 from optaxext._step.whole_step import shard_bytes, shard_shape, sharding_of
 from optaxext._tree.sizes import size_text
 
@@ -75,7 +75,8 @@ class TrainStep:
 
     def __init__(self, options: Options) -> None:
         self.options = options
-        self._jits = functools.cache(functools.partial(_jitted, options))
+        self._planner = Planner()
+        self._jits = functools.cache(functools.partial(_jitted, options, self._planner.traces))
         self._plans: dict[Hashable, Plan] = {}
         self._is_reviewed = False
         self._skipped = SkippedSteps()
@@ -147,7 +148,7 @@ class TrainStep:
         if is_first:
             sentences, self._is_reviewed = checked_setup(call.routed()), True
             _warn(sentences)
-        plan = self._plan(call, must_fit)
+        plan = self._plan(call, must_fit, with_flags)
         jitted = self._jitted(plan.measures if plan else Measures(), call, with_flags)
         if plan and must_fit and not plan.fits:
             raise MemoryLimitError(_refusal(call, plan, _trace(jitted, call).jaxpr), plan.peak_bytes)
@@ -159,12 +160,13 @@ class TrainStep:
         in_order = measures != Measures() and call.device.platform == "cpu" and _is_outermost()
         return self._jits(measures, in_order, call.device, with_flags)
 
-    def _plan(self, call: Call, must_fit: bool = False) -> Plan | None:
+    def _plan(self, call: Call, must_fit: bool = False, with_flags: bool = True) -> Plan | None:
         if self.options.memory_limit is None:
             return None
         leaves, structure = jax.tree.flatten(call.traced)
-        statics = tuple(arg for at, arg in enumerate(call.args, 1) if at in self.options.static_argnums)
-        key = structure, statics, tuple(map(_signature, leaves)), call.device, _is_outermost()
+        kind = structure, call.statics, tuple(map(_signature, leaves)), call.device, _is_outermost()
+        # Planning compiles the program that is asked for. A plan that fits with the flags serves without them too.
+        key = kind, with_flags or (kind, True) in self._plans
         if key not in self._plans:
             traced = [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
             _refuse_unknown_shardings(traced)
@@ -174,15 +176,16 @@ class TrainStep:
             if must_fit and argument_bytes(abstract) > limit:
                 raise MemoryLimitError(_early_refusal(abstract, limit), lambda: self._least_bytes(abstract))
             with jax.transfer_guard("allow"):  # tracing makes small constants, which are no part of the user's loop
-                self._plans[key] = plan_step(
-                    abstract, limit, lambda own: _trace(self._jitted(own, call), abstract), can_compile
+                self._plans[key] = self._planner.plan(
+                    abstract, limit, lambda own: _trace(self._jitted(own, call, with_flags), abstract), can_compile
                 )
         return self._plans[key]
 
 
-def _jitted(options: Options, measures: Measures, in_order: bool, device: Any, with_flags: bool) -> Any:
+def _jitted(options: Options, traces: Traces, measures: Measures, in_order: bool, device: Any, with_flags: bool) -> Any:
     def train_step(params: Any, state: Any, /, *args: Any, **keywords: Any) -> Any:
-        results, flags = run_step(Call(options, params, state, args, keywords, device).routed(), measures)
+        call = Call(options, params, state, args, keywords, device, traces=traces)
+        results, flags = run_step(call.routed(), measures)
         return (results, flags) if with_flags else results
 
     shardings: Any = (options.out_shardings, None) if with_flags else options.out_shardings

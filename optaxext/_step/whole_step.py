@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from optaxext._plan.accelerators import has_bfloat16
 from optaxext._plan.prices import Prices, prices_of
+from optaxext._program import calls
 from optaxext._program.costs import Peak, estimate_peak
 from optaxext._program.graph import Graph, Value
 from optaxext._program.slicing import explicit_shards
@@ -70,6 +71,6 @@ def _are_weights_split(call: Call) -> bool:
 
 def _tiled_graph(closed: Any) -> Graph:
     """The plain step leaves the user's `tile` to the lowering."""
-    graph = Graph.of(closed)
+    graph = calls.graph_of(closed)
     has_tile = any(equation.primitive.name == TILED_CALL for equation in equations_in(closed))
     return tile_graph(graph, math.inf) if has_tile else graph

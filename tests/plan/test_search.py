@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 
 from optaxext._plan import progress
 from optaxext._plan.candidates import Outline
+from optaxext._plan.estimate import Estimate
 from optaxext._plan.knapsack import Item, best_choices
 from optaxext._plan.measures import Measures
 from optaxext._plan.prices import prices_of
-from optaxext._plan.search import Estimate, Search
+from optaxext._plan.search import Search
 from optaxext._program.work import Work
 from optaxext._rewrite.remat import Keep
 

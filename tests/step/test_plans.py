@@ -242,7 +242,7 @@ def test_the_estimate_of_time_follows_the_products():
     def seconds(rows):
         layers, x = tower_shapes(4, 2048), jax.ShapeDtypeStruct((rows, 2048), jnp.float32)
         report = ox.describe_step(ox.train_step(tower_loss, SGD), layers, SGD.init(layers), x)
-        assert f"By our estimate, a step takes {report.seconds:.3g} seconds." in str(report)
+        assert f"By our estimate, a step takes {report.seconds:.3g} seconds on cpu." in str(report)
         return report.seconds
 
     assert 1.7 < seconds(16384) / seconds(8192) < 2.01
