@@ -47,6 +47,7 @@ class CallReader:
                 raise node.error("A chain needs one list of links. Write {name: chain, transforms: [...]}.")
             return self._chain(node, links[0])
         if entry.name.rpartition(".")[2] == LOSS_SCALE and entry.source == "optaxext":
+            _argument_nodes(entry, arguments)  # a misspelled tx is the likelier mistake, so it is named first
             raise node.error(f"There is one loss, so its scale goes at the top. Write {LOSS_SCALE}: true there.")
         if entry.factory is partition:
             made = self.nested(arguments)
