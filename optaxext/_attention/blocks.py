@@ -27,6 +27,7 @@ from optaxext._attention.grid import (
     OF_SCORES,
     Block,
     Blocking,
+    Kind,
     loop_over_blocks,
 )
 from optaxext._attention.visibility import NeededBlocks, largest_product, may_hide
@@ -55,6 +56,12 @@ class _Loop:
     def _over_blocks(self, step: Any, totals: Any, operands: Sequence[jax.Array], needed: jax.Array) -> Any:
         shape = scores_shape([operand.shape for operand in operands])
         return loop_over_blocks(step, totals, shape, self.blocking.sizes(shape), needed, self.known_count)
+
+    def _kind(self, side: int) -> Kind:
+        return OF_QUERIES if self.attention.is_table(side) else OF_SCORES
+
+    def _read_sides(self, block: Block, sides: Sequence[jax.Array]) -> list[jax.Array]:
+        return [block.read(side, self._kind(at)) for at, side in enumerate(sides)]
 
     def _product(self, first: jax.Array, second: jax.Array, which: int, like: jax.Array | None = None) -> jax.Array:
         """first @ second, summed over the leading axes that `like` lacks, at the precision of the model's product."""
@@ -97,7 +104,7 @@ class _Forward(_Loop):
 
         def step(block: Block, totals: Sequence[jax.Array]) -> Sequence[jax.Array]:
             mixed, maximum, total = (block.read(array, OF_QUERIES) for array in totals)
-            own_sides = [block.read(side, OF_SCORES) for side in sides]
+            own_sides = self._read_sides(block, sides)
             product = self._product(block.read(queries, OF_QUERIES), block.read(keys, OF_KEYS).mT, 0)
             scores = block.without_overlap(attention.scores_at(product, own_sides), -jnp.inf)
             new_maximum = jnp.maximum(maximum, scores.max(-1, keepdims=True))
@@ -153,7 +160,7 @@ class _Backward(_Loop):
         def step(block: Block, totals: Sequence[jax.Array]) -> Sequence[jax.Array]:
             own_queries, own_cotangent = block.read(queries, OF_QUERIES), block.read(cotangent, OF_QUERIES)
             own_keys, own_values = block.read(keys, OF_KEYS), block.read(values, OF_KEYS)
-            own_sides = dict(enumerate(block.read(side, OF_SCORES) for side in sides))
+            own_sides = dict(enumerate(self._read_sides(block, sides)))
             learned = {at: own_sides[at] for at in self.learned}
 
             product = self._product(own_queries, own_keys.mT, 0)
@@ -175,7 +182,7 @@ class _Backward(_Loop):
                 block.add(totals[1], OF_KEYS_LAST, self._product(flipped[0], d_product, 0, own_keys)),
                 block.add(totals[2], OF_KEYS_LAST, self._product(flipped[1], weights, 1, own_values)),
                 *(
-                    block.add(own, OF_SCORES, d_gate_sides[at] + d_score_sides[at])
+                    block.add(own, self._kind(at), d_gate_sides[at] + d_score_sides[at])
                     for at, own in zip(self.learned, totals[3:], strict=True)
                 ),
             ]

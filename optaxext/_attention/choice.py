@@ -91,6 +91,8 @@ def _plain_variants(match: Match, known_sides: Any) -> list[Plain]:
 
 def _has_bias(match: Match) -> bool:
     """Floats that differ between heads are a bias. Others may be a mask, which the step finds out when it runs."""
+    if match.attention.scores.tables():
+        return True
     leading = match.operands[1].shape[:-2]
     heads = max((axis for axis, size in enumerate(leading) if size > 1), default=0)
     if heads == 0 and len(leading) > 1:

@@ -3,7 +3,8 @@
     queries [..., T, D]    keys [..., S, D]    values [..., S, E]    sides [..., T or 1, S or 1]    result [..., T, E]
 
 The leading axes are the batch, the heads and any others. All arrays have the same number of them, and one of size 1 is
-broadcast, as the keys of grouped heads are. They are never merged, so each stays sharded as it was.
+broadcast, as the keys of grouped heads are. They are never merged, so each stays sharded as it was. A side that is the
+table of a lookup, as for T5's bias, has its entries in the place of the keys.
 """
 
 import dataclasses
@@ -45,6 +46,9 @@ class Attention:
         """The type of the scores and of all sums."""
         is_double = any(part.dtype == np.float64 for part in self.scores.parts() if part.is_score)
         return np.dtype(np.float64 if is_double or self.dtype == np.float64 else np.float32)
+
+    def is_table(self, side: int) -> bool:
+        return side in self.scores.tables() | self.gate.tables()
 
     def scores_at(self, product: Any, sides: Any) -> jax.Array:
         return evaluate(self.scores, [jnp.asarray(product, self.wide_dtype)], sides)

@@ -16,12 +16,16 @@ import numpy as np
 from jax import lax
 from jax.extend.random import threefry2x32_p
 
+from optaxext._program.axis_rules import sum_dtype
+from optaxext._program.indexing_rules import widened
+
 # The names of the formulas that are no primitive of JAX's, and what their `detail` is.
 ARGUMENT = "argument"  # the product, or in a derivative rule an operand; its number
 SIDE = "side"  # another array that the scores read, such as a mask; its number
 CONSTANT = "constant"  # its bytes
 CAST = "cast"
 BITS = "bits"  # Threefry's bits, from the two halves of a key and a position
+LOOKUP = "lookup"  # the entries of a side at some indices along its last axis; the mode, and the fill as a constant
 CUSTOM = "custom"  # a function with its own derivative; the formulas of its value and of its tangent
 # These are not elementwise. They only serve to recognise a softmax, and are never evaluated.
 ROW_MAX, ROW_SUM, WITH_SINK, MIX = "row max", "row sum", "with sink", "mix"
@@ -60,6 +64,10 @@ class Formula:
 
     def sides(self) -> list[int]:
         return sorted(part.detail for part in self.parts() if part.name == SIDE)
+
+    def tables(self) -> set[int]:
+        """The numbers of the sides in which it looks up entries."""
+        return {part.operands[0].detail for part in self.parts() if part.name == LOOKUP}
 
     def with_operand(self, old: "Formula", new: "Formula") -> "Formula":
         operands = [new if operand is old else operand for operand in self.operands]
@@ -137,6 +145,8 @@ def evaluate(root: Formula, arguments: Sequence[Any], sides: Sequence[Any] | Map
         operands = [value(operand) for operand in part.operands]
         if part.name == CAST:
             return operands[0].astype(arguments[0].dtype if part.is_score and is_real(part.dtype) else part.dtype)
+        if part.name == LOOKUP:
+            return _look_up(part, *varying_alike(operands))
         if part.is_score:
             operands = [_widened(operand, arguments[0].dtype) for operand in operands]
         result = _apply(part, varying_alike(jnp.broadcast_arrays(*operands)))
@@ -153,6 +163,16 @@ def varying_alike(arrays: Sequence[jax.Array]) -> list[jax.Array]:
     return [
         lax.pcast(array, axes, to="varying") if axes else array for array, axes in zip(arrays, missing, strict=True)
     ]
+
+
+def _look_up(part: Formula, table: jax.Array, indices: jax.Array) -> jax.Array:
+    mode, fill = part.detail
+    fill_value = None if fill is None else float(fill.number)
+    indices = jnp.expand_dims(widened(indices), range(table.ndim - indices.ndim))
+    # The gradient adds up a whole block's terms in each entry, which half precision could not.
+    wide = table.astype(sum_dtype(table.dtype))
+    found = jnp.take_along_axis(wide, indices, -1, mode, fill_value, wrap_negative_indices=False)
+    return found.astype(table.dtype)
 
 
 def _absorbed(scores: jax.Array, dtype: np.dtype) -> jax.Array:

@@ -124,7 +124,7 @@ def match_region(region: Region, graph: Graph, scope: Scope) -> Match:
         operand(sides[0], [queries], features(query)),
         operand(sides[1], keys, features(key)),
         operand(sides[2], keys, features(values)),
-        *(operand(side, [queries], keys) for side in sides[3:]),
+        *(operand(side, [queries], side.entries or keys) for side in sides[3:]),
     ]
     precisions = region.product.params["precision"], region.mix.params["precision"]
     attention = Attention(

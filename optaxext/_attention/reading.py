@@ -26,8 +26,12 @@ from optaxext._attention.tracking import EXTENDED, IDENTITIES, POINTWISE, REARRA
 from optaxext._program import calls
 from optaxext._program.axis_rules import axis_mappings
 from optaxext._program.graph import Graph, Op, Value
+from optaxext._program.indexing_rules import gather_windows
 
 _OVER_KEYS = {"reduce_max": formulas.ROW_MAX, "reduce_sum": formulas.ROW_SUM, "dot_general": formulas.MIX}
+_FIRST_TABLE = 2000  # the number of the first axis that a lookup indexes
+# A lookup is repeated in each layer and pass. That only pays for a bias so many times as large as the queries or keys.
+_LEAST_LOOKUP = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +68,11 @@ class Side(NamedTuple):
 
     window: Window
     half: int | None = None
+
+    @property
+    def entries(self) -> list[Factor]:
+        """If it is the table of a lookup, the axis that the indices choose from."""
+        return [factor for factor in factors_of(self.window.layout) if factor.axis >= _FIRST_TABLE]
 
     def cut_from(self, array: Any) -> Any:
         if self.half is not None:
@@ -122,10 +131,38 @@ class Reader:
         is_spread = runs_along(window.layout, self._region.keys) and runs_along(window.layout, self._rows)
         if op.name == "random_bits" and is_spread and any(axis_mappings(op)):
             return self._random_bits(op, window)
+        if op.name == "gather" and is_spread and (lookup := self._lookup(op, window)):
+            return lookup
         is_elementwise = op.name in POINTWISE and all(_has_plain_numbers(each, value) for each in op.values)
         if is_elementwise and (is_spread or value not in self._scope.varying):
             return _op_formula(op, [self._beside(_operand_window(operand, window)) for operand in op.inputs])
         return self._stored(Side(window))
+
+    def _lookup(self, op: Op, window: Window) -> Formula | None:
+        """Reads `table[indices]`, as in a relative bias, so that neither it nor its gradient exists whole."""
+        (table, indices), (result,), numbers = op.inputs, op.outputs, op.params["dimension_numbers"]
+        is_large = result.size > _LEAST_LOOKUP * max(value.size for value in (table, *self._region.product.inputs))
+        if not is_large or not formulas.is_real(table.aval.dtype) or not _takes_whole_rows(op):
+            return None
+        (indexed,), kept = numbers.start_index_map, gather_windows(op)
+        if runs_along(tuple(window.layout[axis] for axis in kept.values()), self._region.keys):
+            return None
+
+        entries = (Factor(_FIRST_TABLE + len(self.sides), table.shape[indexed]),)
+        layout = [window.layout[axis] for axis in kept.values()]
+        starts = [window.starts[axis] for axis in kept.values()]
+        layout.insert(indexed, entries)
+        starts.insert(indexed, 0)
+        looked_up = [axis for axis in range(len(result.shape)) if axis not in numbers.offset_dims]
+        index_layout = (*(window.layout[axis] for axis in looked_up), ())
+        index_starts = (*(window.starts[axis] for axis in looked_up), 0)
+        operands = [
+            self._stored(Side(Window(table, tuple(layout), tuple(starts)))),
+            self._beside(Window(indices, index_layout, index_starts)),
+        ]
+        fill = op.params["fill_value"]
+        detail = op.params["mode"], None if fill is None else formulas.constant(fill, table.aval.dtype)
+        return formula(formulas.LOOKUP, operands, result.aval.dtype, detail)
 
     def _stored(self, side: Side) -> Formula:
         layout = side.window.layout
@@ -161,6 +198,16 @@ def is_known(value: Value) -> bool:
         return False
     is_here = getattr(value.constant, "is_fully_addressable", True)
     return is_here and not jnp.issubdtype(value.aval.dtype, jax.dtypes.extended)
+
+
+def _takes_whole_rows(gather: Op) -> bool:
+    """Whether each index picks one of several positions along one axis of the table, and all of its other axes."""
+    numbers, shape = gather.params["dimension_numbers"], gather.inputs[0].shape
+    if len(numbers.start_index_map) != 1 or numbers.collapsed_slice_dims != numbers.start_index_map:
+        return False
+    (axis,) = numbers.start_index_map
+    is_whole = gather.params["slice_sizes"] == (*shape[:axis], 1, *shape[axis + 1 :])
+    return is_whole and shape[axis] > 1 and not numbers.operand_batching_dims
 
 
 def _has_plain_numbers(value: Value, result: Value) -> bool:

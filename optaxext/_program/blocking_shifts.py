@@ -46,14 +46,11 @@ def _obstacles_by_axis(
 ) -> dict[int, Obstacles]:
     found = {}
     for axis in range(len(op.values[place].shape)):
-        if slicing := find_slicing(op, {place: axis}):
-            earlier, own = _obstacles_of_operands(op, slicing.axes, large, known), set()
-        elif shift := find_shift(op, place, axis):
-            earlier, own = _obstacles_of_operands(op, shift, large, known), {(op, shift[len(op.inputs)])}
-        else:
-            continue
-        if earlier is not None:
-            found[axis] = earlier | own
+        slicing, shift = find_slicing(op, {place: axis}), find_shift(op, place, axis)
+        if slicing and (earlier := _obstacles_of_operands(op, slicing.axes, large, known)) is not None:
+            found[axis] = earlier
+        elif shift and (earlier := _obstacles_of_operands(op, shift, large, known)) is not None:
+            found[axis] = earlier | {(op, shift[len(op.inputs)])}
     return found
 
 

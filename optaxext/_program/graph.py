@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+import os
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,8 @@ from optaxext._program.miscompiles import safe_product_operands
 from optaxext._program.versions import effect_kinds
 
 Function = Callable[..., Sequence[Any]]
+
+_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
@@ -192,7 +195,7 @@ class Graph:
                 kept.append(op)
             else:
                 replaced.update(zip(op.outputs, inside.results, strict=True))
-                pending += inside.ops[::-1]
+                pending += _written_at(op, inside.ops)[::-1]
         return Graph(self.inputs, kept, map(current, self.results))
 
     def rebuilt(self, ops: Sequence[Op], results: Iterable[Value] | None = None) -> "Graph":
@@ -255,6 +258,21 @@ class Graph:
                 if (op := self.producers.get(value)) is not None and self.positions[op] >= first:
                     pending += op.inputs
         return reached
+
+
+def _written_at(call: Op, ops: Sequence[Op]) -> Sequence[Op]:
+    """Gives the ops of one of JAX's own jitted functions the traceback of its call, since theirs ends at the jit."""
+    if call.name != "jit" or call.equation is None:
+        return ops
+    if _JAX_FOLDER not in (call.params["jaxpr"].jaxpr.debug_info.func_src_info or ""):
+        return ops
+    traceback, moved = call.equation.source_info.traceback, []
+    for op in ops:
+        if op.equation is not None:
+            equation = op.equation.replace(source_info=op.equation.source_info.replace(traceback=traceback))
+            op = dataclasses.replace(op, equation=equation)
+        moved.append(op)
+    return moved
 
 
 def copied(op: Op, new: dict[Value, Value]) -> Op:

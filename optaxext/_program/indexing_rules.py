@@ -28,7 +28,7 @@ def gather_mappings(op: Op) -> Iterator[AxisMapping]:
     for axis, to in gather_windows(op).items():
         if sizes[axis] == table.shape[axis]:
             yield {0: axis, 2: to}
-    if jnp.issubdtype(table.aval.dtype, jnp.floating):
+    if jnp.issubdtype(table.aval.dtype, jnp.number):
         yield from ({0: axis} for axis in numbers.start_index_map if sizes[axis] == 1 < table.shape[axis])
 
 
@@ -58,7 +58,7 @@ def run_gather(op: Op, axes: AxisMapping, block: Block, arguments: Sequence[Any]
         outside = jnp.where((along < 0) | (along >= op.inputs[0].shape[axes[0]]), table.shape[axes[0]], 0)
         probes = local.at[..., indexed.index(axes[0])].set(outside)
         (filled,) = op.run([jnp.zeros_like(table), probes], indices_are_sorted=False, unique_indices=False)
-        found += jnp.where(block.start == 0, filled, 0)
+        found += jnp.where(block.start == 0, filled, jnp.zeros_like(filled))
     return [found]
 
 

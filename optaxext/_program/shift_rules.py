@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from optaxext._program.graph import Op
 from optaxext._program.indexing_rules import SCATTERS, AxisMapping, gather_windows, scatter_windows, widened
@@ -195,13 +196,43 @@ def _gathered_axes(op: Op) -> Iterator[AxisMapping]:
     for axis, to in gather_windows(op).items():
         if axis in _indexed_axes(op) and 0 < op.outputs[0].shape[to] < op.inputs[0].shape[axis]:
             yield {0: axis, 2: to}
+    if shift := _listed_rows(op):
+        yield shift
+
+
+def _listed_rows(op: Op) -> AxisMapping | None:
+    """The mapping of a gather such as `x[:, rows]`, which takes whole rows at one list of positions."""
+    (table, indices), numbers = op.inputs, op.params["dimension_numbers"]
+    if len(numbers.start_index_map) != 1 or indices.size == 1 or indices.size not in indices.shape:
+        return None
+    (axis,) = numbers.start_index_map
+    if op.params["slice_sizes"] != _with_entry(table.shape, axis, 1):
+        return None
+    looked_up = [to for to in range(len(op.outputs[0].shape)) if to not in numbers.offset_dims]
+    return {0: axis, 1: indices.shape.index(indices.size), 2: looked_up[indices.shape.index(indices.size)]}
 
 
 def _gather_positions(op: Op, shift: AxisMapping, operands: Sequence[Any]) -> dict[int, Any]:
+    if 1 in shift:
+        return {0: _clamped(operands[1].ravel(), 1, op.inputs[0].shape[shift[0]])}
     return {0: _read_positions(*_window_of(op, shift, operands[1]))}
 
 
+def _listed_rows_rest(op: Op, shift: AxisMapping, table: Any, indices: Any) -> Any:
+    """Gives the rows the layout of the result, and fills those whose index is out of bounds."""
+    shape = _with_entry(op.outputs[0].shape, shift[2], indices.size)
+    others = shape[: shift[2]] + shape[shift[2] + 1 :]
+    rows = jnp.moveaxis(jnp.moveaxis(table, shift[0], 0).reshape(indices.size, *others), 0, shift[2])
+    if op.params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
+        return rows
+    indices = widened(indices.ravel())
+    positions = jnp.where(indices < op.inputs[0].shape[shift[0]], jnp.maximum(indices, ABSENT), ABSENT)
+    return _where_present(positions, shift[2], rows, jnp.asarray(op.params["fill_value"], rows.dtype))
+
+
 def _gather_rest(op: Op, shift: AxisMapping, moved: Sequence[Any], _: Mapping[int, Any]) -> Any:
+    if 1 in shift:
+        return _listed_rows_rest(op, shift, *moved)
     sizes = _with_entry(op.params["slice_sizes"], shift[0], moved[0].shape[shift[0]])
     return op.run([moved[0], _indices_after_move(op, shift, moved[1])], slice_sizes=sizes)[0]
 

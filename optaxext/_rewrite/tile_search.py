@@ -18,7 +18,7 @@ from optaxext._rewrite.tile_loops import Retile, TileLoop, accumulator_bytes
 
 _HELD_BYTE = 64  # a loop's cost is in bytes of memory traffic, and to hold a byte costs so many
 # A weight's gradient, and any other array, of up to so many tiles is held if that saves work.
-AFFORDABLE_SUM, _AFFORDABLE = 8, 4
+AFFORDABLE_SUM, AFFORDABLE = 8, 4
 _SMALL_SUM = 3  # so many of its accumulators fit in a tile
 
 
@@ -230,7 +230,7 @@ class _Search:
         spilled = [
             v for v in loop.exits if loop.axes[v] is not None and v not in self._pinned and not self._ends_pinned(v)
         ]
-        sizes = [(size, AFFORDABLE_SUM) for size in sums] + [(device_bytes(v), _AFFORDABLE) for v in [*whole, *spilled]]
+        sizes = [(size, AFFORDABLE_SUM) for size in sums] + [(device_bytes(v), AFFORDABLE) for v in [*whole, *spilled]]
         held = sum(size for size, tiles in sizes if size > max(self._threshold, tiles * self._max_bytes))
         return loop.wanted_count * reread + redone + _HELD_BYTE * held + loop.largest * loop.is_too_large
 

@@ -175,9 +175,10 @@ class _Removal:
         op = self._producers[value]
         place = op.values.index(value)
         with op.source(), op.context():
-            if shift := find_shift(op, place, axis):
+            slicing, shift = _row_slicing(op, place, axis), find_shift(op, place, axis)
+            # A gather could also take its rows from the whole table, which must then be a stored one.
+            if shift and (not slicing or op.inputs[0] in self._recomputable):
                 return self._unshifted(op, shift, rows)
-            slicing = _row_slicing(op, place, axis)
             results = slicing and self._on_rows(op, slicing, rows)
         return results[place - len(op.inputs)] if results else None
 

@@ -5,6 +5,7 @@ Its derivative keeps the small values of the forward pass, and is again such a c
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,14 +14,18 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from optaxext._advice.mistakes import SetupWarning
 from optaxext._program import calls, versions
 from optaxext._program.costs import device_bytes
 from optaxext._program.graph import Function, Graph, Op, Value
 from optaxext._program.large_values import find_pinned, find_recomputable
+from optaxext._program.whole_arrays import find_whole_arrays
 from optaxext._rewrite.kept_decisions import keep_decisions
 from optaxext._rewrite.sealing import seal_decisions
 from optaxext._rewrite.tile_loops import warn_of_failure
+from optaxext._rewrite.tile_search import AFFORDABLE
 from optaxext._rewrite.tiles import has_large_values, tile_graph
+from optaxext._tree.sizes import size_text
 
 
 def can_be_tiled(graph: Graph) -> bool:
@@ -46,10 +51,25 @@ def _call_traced(function: Function, max_bytes: float, arguments: Sequence[Any])
 def _run_tiled(*arguments: Any, jaxpr: Any, max_bytes: float) -> Sequence[Any]:
     graph = calls.graph_of(jaxpr)
     try:
-        return tile_graph(graph, max_bytes).run(*arguments)
+        tiled = tile_graph(graph, max_bytes)
+        results = tiled.run(*arguments)
     except Exception as error:  # JAX keeps adding types and primitives, and the program as it was written is right
         warn_of_failure(error)
         return graph.run(*arguments)
+    _warn_of_whole_arrays(tiled, max_bytes)
+    return results
+
+
+def _warn_of_whole_arrays(tiled: Graph, max_bytes: float) -> None:
+    """An array of a few tiles, or one no larger than an argument, is not worth a warning."""
+    min_bytes = max([AFFORDABLE * max_bytes, *map(device_bytes, tiled.inputs)])
+    if arrays := find_whole_arrays(tiled, min_bytes):
+        warnings.warn(
+            f"tile cannot compute these arrays by blocks of {size_text(max_bytes)}: {'; '.join(map(str, arrays))}. "
+            "Apply that op to a smaller array, or in a way that treats the entries of some axis separately.",
+            SetupWarning,
+            stacklevel=2,
+        )
 
 
 def _with_tiled_bodies(graph: Graph, max_bytes: float) -> Graph:

@@ -14,16 +14,17 @@ from optaxext._program.decisions import ORDERS, SEALED_ONCE, runs_once, verify_d
 from optaxext._program.graph import Graph, Op, Value
 from optaxext._program.large_values import find_pinned, find_recomputable, is_tileable
 from optaxext._program.versions import TILED_CALL
+from optaxext._program.whole_arrays import UNTILED
 from optaxext._rewrite.batch_tiles import find_batch_loop, find_segments
 from optaxext._rewrite.sealing import seal_decisions
 from optaxext._rewrite.tied_gradients import early_terms
-from optaxext._rewrite.tile_loops import TileError, warn_of_failure
-from optaxext._rewrite.tile_search import AFFORDABLE_SUM, loop_large_values
+from optaxext._rewrite.tile_loops import TileError, TileLoop, warn_of_failure
+from optaxext._rewrite.tile_search import AFFORDABLE, AFFORDABLE_SUM, loop_large_values
 from optaxext._rewrite.tile_shifts import remove_shifts
 from optaxext._rewrite.xla.transposes import fold_transposes
 
-UNTILED = "untiled"  # an op that failed to run by blocks
 _NEARLY = 1.1  # estimates within this factor count as equal
+_MOST_THRESHOLDS = 3
 
 
 def inline_calls(graph: Graph, max_bytes: float = math.inf) -> Graph:
@@ -83,7 +84,7 @@ def _with_op_left_whole(graph: Graph, failed: Op) -> Graph:
         return op.name, *(value.aval for value in op.values)
 
     def hidden(op: Op) -> Op:
-        return Op(UNTILED, op.inputs, op.outputs, lambda *same: op.run(same), {"primitive": op.name})
+        return Op(UNTILED, op.inputs, op.outputs, lambda *same: op.run(same), {"op": op})
 
     assert failed in graph.positions
     return Graph(graph.inputs, [hidden(op) if kind(op) == kind(failed) else op for op in graph.ops], graph.results)
@@ -91,34 +92,79 @@ def _with_op_left_whole(graph: Graph, failed: Op) -> Graph:
 
 def _with_batch_loops(graph: Graph, max_bytes: float) -> Graph:
     """Gives a layer one loop over its batch, where its own input is larger than a tile and that holds less."""
-    looped: dict[Op, list[Op]] = {}
-    verdicts: dict[Hashable, bool] = {}  # unrolled layers are alike
+    retile = functools.partial(tile_graph, max_bytes=max_bytes)
+    loops: list[TileLoop] = []
+    pays: dict[Hashable, bool] = {}  # unrolled layers are alike, so one of them decides for all
     for segment in find_segments(graph):
         kind = tuple((op.name, *(value.shape for value in op.values)) for op in segment.ops)
-        retile = functools.partial(tile_graph, max_bytes=max_bytes)
-        if verdicts.get(kind, True) and (loop := find_batch_loop(segment, max_bytes, retile)):
-            own = {op: list[Op]() for op, _ in loop.steps} | {loop.steps[0][0]: [loop.op()]}
-            if kind not in verdicts:
-                options = segment.rebuilt([new for op in segment.ops for new in own.get(op, [op])]), segment
-                with_loop, without = (_peak(_with_inner_loops(option, max_bytes)) for option in options)
-                verdicts[kind] = with_loop <= _NEARLY * without
-            looped |= own if verdicts[kind] else {}
-    return graph.rebuilt([new for op in graph.ops for new in looped.get(op, [op])]) if looped else graph
+        loop = find_batch_loop(segment, max_bytes, retile) if pays.get(kind, True) else None
+        if loop is None:
+            continue
+        if kind not in pays:
+            pays[kind] = not _stores_an_expansion(graph, loop) and _holds_no_more(segment, loop)
+        if pays[kind]:
+            loops.append(loop)
+    return _with_loops(graph, loops) if loops else graph
+
+
+def _stores_an_expansion(graph: Graph, loop: TileLoop) -> bool:
+    """Whether the loop reads or gives an array that dwarfs the stored ones, and that could be computed in tiles."""
+    recomputable = find_recomputable(graph, loop.max_bytes, find_pinned(graph, graph.results))
+    stored_bytes, recomputable_bytes = [0], [0]
+    for value in [*loop.exits, *(value for value, _ in loop.parts)]:
+        is_tiled = value in recomputable and not recomputable[value].is_view
+        (recomputable_bytes if is_tiled else stored_bytes).append(device_bytes(value))
+    return max(recomputable_bytes) > AFFORDABLE * max(stored_bytes)
+
+
+def _holds_no_more(segment: Graph, loop: TileLoop) -> bool:
+    with_loop = _peak(_with_inner_loops(_with_loops(segment, [loop]), loop.max_bytes))
+    return with_loop <= _NEARLY * _peak(_with_inner_loops(segment, loop.max_bytes))
+
+
+def _with_loops(graph: Graph, loops: Sequence[TileLoop]) -> Graph:
+    """Puts each loop in the place of the ops that it runs."""
+    looped = {op for loop in loops for op, _ in loop.steps}
+    by_first_op = {loop.steps[0][0]: loop for loop in loops}
+    ops = []
+    for op in graph.ops:
+        if op in by_first_op:
+            ops.append(by_first_op[op].op())
+        elif op not in looped:
+            ops.append(op)
+    return graph.rebuilt(ops)
 
 
 def _with_inner_loops(graph: Graph, max_bytes: float, defers_terms: bool = False) -> Graph:
-    """To tile values no larger than those that are stored around them can cost more than it saves."""
-    terms = [op for ops, _ in early_terms(graph) for op in ops] if defers_terms else []
-    apart = {op for op in terms if device_bytes(op.outputs[0]) > AFFORDABLE_SUM * max_bytes}
-    large = find_recomputable(graph, max_bytes, find_pinned(graph, graph.results))
-    stored = {value.size for op in graph.ops for value in op.values if value not in large}
-    widest = {value.size: device_bytes(value) for value in sorted(large, key=device_bytes) if not large[value].is_view}
-    sizes = sorted({nbytes for size, nbytes in widest.items() if size in stored and size < max(widest)})[:3]
+    """Tries a few thresholds for what is tiled, and takes the highest whose peak is about the least."""
+    apart = _large_early_terms(graph, max_bytes) if defers_terms else set()
     retile = functools.partial(tile_graph, max_bytes=max_bytes)
-    thresholds = [*reversed(sizes), max_bytes]
-    options = [loop_large_values(graph, threshold, max_bytes, retile, apart) for threshold in thresholds]
-    peaks = [_peak(option) for option in options] if sizes else [0]
+    options = [loop_large_values(graph, each, max_bytes, retile, apart) for each in _thresholds(graph, max_bytes)]
+    if len(options) == 1:
+        return options[0]
+    peaks = list(map(_peak, options))
     return next(option for option, peak in zip(options, peaks, strict=True) if peak <= _NEARLY * min(peaks))
+
+
+def _large_early_terms(graph: Graph, max_bytes: float) -> set[Op]:
+    terms = (op for ops, _ in early_terms(graph) for op in ops)
+    return {op for op in terms if device_bytes(op.outputs[0]) > AFFORDABLE_SUM * max_bytes}
+
+
+def _thresholds(graph: Graph, max_bytes: float) -> list[float]:
+    """Returns the sizes up to which values might stay whole, from the largest down to `max_bytes`.
+
+    To tile values that are no larger than those stored around them can cost more than it saves.
+    """
+    large = find_recomputable(graph, max_bytes, find_pinned(graph, graph.results))
+    stored_sizes = {value.size for op in graph.ops for value in op.values if value not in large}
+    bytes_by_size: dict[int, int] = {}
+    for value, facts in large.items():
+        if not facts.is_view:
+            bytes_by_size[value.size] = max(device_bytes(value), bytes_by_size.get(value.size, 0))
+    largest = max(bytes_by_size, default=0)
+    like_stored = {nbytes for size, nbytes in bytes_by_size.items() if size in stored_sizes and size < largest}
+    return [*reversed(sorted(like_stored)[:_MOST_THRESHOLDS]), max_bytes]
 
 
 def find_whole_readers(graph: Graph, max_bytes: float) -> list[str]:
@@ -129,7 +175,7 @@ def find_whole_readers(graph: Graph, max_bytes: float) -> list[str]:
             names += [name for program in calls.programs(op) for name in find_whole_readers(program, max_bytes)]
         elif any(value in graph.producers and device_bytes(value) > max_bytes for value in op.inputs):
             if op.name == UNTILED:
-                names.append(op.params["primitive"])
+                names.append(op.params["op"].name)
             elif op.params.get("name") == SEALED_ONCE:
                 names.append(calls.programs(op)[0].ops[-1].name)
             elif op.name in ORDERS or (op.equation and op.name not in RULES and not calls.is_call(op)):

@@ -15,7 +15,7 @@ from optaxext._program.graph import Graph
 from optaxext._rewrite.remat import remat_graph
 from optaxext._rewrite.tiled_call import call_tiled, can_be_tiled
 from optaxext._step.nnx_objects import Run, call_on_objects, is_object
-from optaxext._step.options import as_bytes
+from optaxext._tree.sizes import as_bytes
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -25,8 +25,9 @@ def tile(fn: Callable[Arguments, Result], max_bytes: int | str = 2**26) -> Calla
     """`fn`, computing each intermediate larger than `max_bytes` a block at a time, in the forward and backward pass.
 
     Logits, attention scores and wide hidden layers then never exist whole. The backward pass computes their blocks
-    again. Values and gradients stay the same up to rounding, and random bits exactly. What cannot be proved separable,
-    such as a fused attention kernel, is left whole. Tangents of forward-mode differentiation are not tiled.
+    again. Values and gradients stay the same up to rounding, and random bits exactly. If an op needs a large array
+    whole, as a Fourier transform of all its entries does, a `SetupWarning` names the op and its line when the function
+    is compiled. Tangents of forward-mode differentiation are not tiled.
 
     ```python
     import jax, jax.numpy as jnp, optax, optaxext as ox

@@ -11,7 +11,7 @@ from flax import nnx
 from jax.sharding import AxisType
 
 import optaxext as ox
-from tests.attention.tools import T, assert_close, check, normal, operands, sites, with_gradients
+from tests.attention.tools import T, assert_close, check, normal, operands, sites, surely_fused, with_gradients
 
 X, KEY, TRIANGLE = normal(2, T, 16), jax.random.key(0), np.tri(T, dtype=bool)
 QKV = operands(2, T, 4, 8)
@@ -22,7 +22,7 @@ def attend(x, **options):
 
 
 @pytest.mark.parametrize("broadcast_dropout", [True, False])
-def test_linen(broadcast_dropout):
+def test_linens_attention_is_fused_with_its_dropout(broadcast_dropout):
     layer = nn.MultiHeadDotProductAttention(2, dropout_rate=0.2, broadcast_dropout=broadcast_dropout)
     params = jax.jit(lambda: layer.init(KEY, X[:, :2], deterministic=True))()
 
@@ -47,7 +47,7 @@ def test_nnx_keeps_counting_its_dropout_keys():
         assert_close(fused(first, X), plain(second, X))
 
 
-def test_equinox():
+def test_equinoxs_attention_is_fused_with_its_dropout():
     params, rest = eqx.partition(eqx.nn.MultiheadAttention(2, 16, dropout_p=0.2, key=KEY), eqx.is_array)
 
     def function(params, keys):
@@ -77,7 +77,7 @@ def test_half_precision_is_as_near_to_float32_as_the_model_is(dtype):
     assert np.linalg.norm(fused - right) < 1.1 * np.linalg.norm(plain - right)
 
 
-def test_float64():
+def test_float64_keeps_its_precision():
     with jax.enable_x64():
         x = operands(1, T, 2, 8, dtype=jnp.float64)
         check(lambda x: nn.dot_product_attention(*x, mask=TRIANGLE[None, None]), x, tolerance=1e-12)
@@ -135,7 +135,8 @@ def test_under_vmap_each_example_has_its_own_gradient():
     def loss(keys, queries):
         return jnp.sum(attend((queries, keys, keys)) ** 2)
 
-    found, right = (jax.jit(jax.vmap(jax.grad(own), (None, 0))) for own in (ox.fuse_attention(loss), loss))
+    fused = surely_fused(loss, QKV[1][0], QKV[0][0])
+    found, right = (jax.jit(jax.vmap(jax.grad(own), (None, 0))) for own in (fused, loss))
     assert_close(found(QKV[1][0], QKV[0]), right(QKV[1][0], QKV[0]))
 
 
@@ -149,8 +150,8 @@ def test_a_derivative_rule_that_closes_over_a_value_keeps_working():
     check(function, QKV, jnp.arange(5.0), kernels=(None,))
 
 
-def test_without_jit():
-    assert_close(ox.fuse_attention(attend)(QKV), attend(QKV))
+def test_fused_attention_runs_without_jit():
+    assert_close(surely_fused(attend, QKV)(QKV), attend(QKV))
 
 
 @pytest.mark.slow
@@ -158,7 +159,7 @@ def test_a_product_with_the_hessian():
     def product(function):
         return jax.jit(lambda x: jax.jvp(jax.grad(lambda x: jnp.sum(function(x) ** 2)), (x,), (x[::-1],))[1])(QKV)
 
-    assert_close(product(ox.fuse_attention(attend)), product(attend), 1e-4)
+    assert_close(product(surely_fused(attend, QKV)), product(attend), 1e-4)
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit, "shard_map"])
@@ -216,6 +217,7 @@ def test_a_step_with_fused_attention_can_be_differentiated():
         step = ox.train_step(loss_fn, tx, donate=False, fuse_attention=fuse)
         return jax.grad(lambda stacks: jnp.sum(step(stacks, tx.init(stacks), DOCUMENTS)[0] ** 2))(STACKS)
 
+    surely_fused(loss_fn, STACKS, DOCUMENTS)
     assert_close(after_a_step(True), after_a_step(False), 1e-4)
 
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import optaxext as ox
-from tests.attention.tools import T, assert_close, check, normal, operands, sites
+from tests.attention.tools import T, assert_close, check, normal, operands, sites, surely_fused
 
 LOW = float(jnp.finfo(jnp.float32).min)
 ROWS, COLUMNS = np.ogrid[:T, :T]
@@ -166,13 +166,13 @@ def test_a_fill_absorbs_the_scores_that_it_absorbs_in_half_precision(dtype, fill
     """The first queries see no key, so the model gives them the mean of all values."""
     function, x = weighted(lambda s, added: softmax(s + added)), operands(2, T, 8, dtype=dtype)
     added = jnp.asarray(np.where((COLUMNS <= ROWS) & (COLUMNS >= 9), 0, fill), dtype)
-    found = jax.jit(ox.fuse_attention(function))(x, added)
+    found = jax.jit(surely_fused(function, x, added))(x, added)
     assert_close(found[:, :9], function(x, added)[:, :9], 0.03)
 
 
 def test_a_row_of_minus_infinity_is_nan_and_no_other_is():
     function, mask = weighted(lambda s, mask: softmax(jnp.where(mask, s, -jnp.inf))), COLUMNS > ROWS + 100
-    found = jax.jit(ox.fuse_attention(function))(QKV, mask)
+    found = jax.jit(surely_fused(function, QKV, mask))(QKV, mask)
     assert np.isnan(found[:, -101:]).all()
     assert_close(found[:, :-101], function(QKV, mask)[:, :-101])
 
@@ -180,13 +180,15 @@ def test_a_row_of_minus_infinity_is_nan_and_no_other_is():
 def test_a_small_fill_does_not_hide_a_large_score():
     function = weighted(lambda s, mask: softmax(s - 1e4 * ~mask))
     x = (100 * QKV[0], 100 * QKV[1], QKV[2])
-    assert_close(jax.jit(ox.fuse_attention(function))(x, COLUMNS <= ROWS), function(x, COLUMNS <= ROWS), 2e-2)
+    mask = COLUMNS <= ROWS
+    assert_close(jax.jit(surely_fused(function, x, mask))(x, mask), function(x, mask), 2e-2)
 
 
 @settings(max_examples=8)
 @given(st.lists(st.integers(0, T), min_size=4, max_size=4), st.integers(1, T))
 def test_any_packing_and_window_gives_the_same(ends, window):
     documents = (np.arange(T) >= np.reshape(ends, (2, 2, 1))).sum(1)
+    surely_fused(packed, QKV, documents, window)
     assert_close(PACKED[0](QKV, documents, window), PACKED[1](QKV, documents, window))
 
 

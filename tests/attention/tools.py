@@ -24,6 +24,12 @@ def sites(function, *args):
     return fuse_graph(Graph.of(jax.make_jaxpr(function)(*args)), Target(jax.devices()[0]))[1]
 
 
+def surely_fused(function, *args):
+    """`fuse_attention(function)`, having checked that it does fuse something for these arguments."""
+    assert [site.kernel for site in sites(function, *args)] == ["blocks"]
+    return ox.fuse_attention(function)
+
+
 def with_gradients(function, floats, *others):
     """The result, and the gradients of `floats` for a cotangent that is not constant."""
 
@@ -51,5 +57,5 @@ def check(function, floats, *others, kernels=("blocks",), tolerance=2e-5):
     """`function(floats, *others)` gets these `kernels`, and keeps its result and gradients."""
     found = sites(function, floats, *others)
     assert tuple(site.kernel for site in found) == kernels, found
-    fused, plain = (with_gradients(own, floats, *others) for own in (ox.fuse_attention(function), function))
-    assert_close(fused, plain, tolerance)
+    actual, plain = (with_gradients(own, floats, *others) for own in (ox.fuse_attention(function), function))
+    assert_close(actual, plain, tolerance)

@@ -123,7 +123,7 @@ def test_blocks_of_a_collective_equal_the_whole(name):
     assert_same(*jax.jit(jax.shard_map(by_blocks, mesh=mesh, **options))(floats(np.random.default_rng(0))))
 
 
-def two_trips(x):
+def two_iterations(x):
     return lax.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, jnp.cumsum(c[1], 1)), (0, x))[1]
 
 
@@ -136,7 +136,7 @@ PROGRAMS = {
     "cond": (lambda x: lax.cond(jnp.int32(1) > 0, lambda x: jnp.cumsum(x, 2), lambda x: lax.rev(x, (0,)), x), {1}),
     "scan": (lambda x: lax.scan(lambda c, row: (c + row, c), jnp.ones(CUBE[1:]), x)[1], {1, 2}),
     "scan that transposes its carry": (lambda x: lax.scan(lambda c, _: (c.mT, None), x, length=3)[0], {0}),
-    "while": (two_trips, {0, 2}),
+    "while": (two_iterations, {0, 2}),
     "while that tests its array": (lambda x: lax.while_loop(lambda c: c.max() < 9, lambda c: 2 * c, x), set()),
 }
 

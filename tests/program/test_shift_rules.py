@@ -74,3 +74,17 @@ def test_moves_and_the_rest_equal_the_whole(name):
             assert_same(rule.rest(op, shift, moved, positions), op.run(operands)[0])
 
     check()
+
+
+@given(st.lists(st.integers(-1, SIDE), min_size=3, max_size=3), st.sampled_from(["clip", "fill"]), st.integers(0, 1))
+@settings(max_examples=10)
+def test_rows_at_listed_positions_are_a_move(rows, mode, axis):
+    def take(x, rows):
+        place = jnp.asarray(x).at[(slice(None),) * axis + (rows,)]
+        return place.get(mode=mode, fill_value=7.0, wrap_negative_indices=False)
+
+    arguments = floats(np.random.default_rng(0), (SIDE, SIDE)), np.array([rows], np.int32)
+    ((op, (table, indices)),), rule = uses_of("gather", take, *arguments), SHIFTS["gather"]
+    (shift,) = rule.shifts(op)
+    positions = rule.positions(op, shift, [table, indices])
+    assert_same(rule.rest(op, shift, [taken(table, positions[0], axis), indices], positions), take(*arguments))

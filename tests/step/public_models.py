@@ -60,7 +60,9 @@ def next_token_logprobs(logits):
 
 
 def policy_and_reference(p):
-    return next_token_logprobs(p["hidden"] @ p["head"]), lax.stop_gradient(next_token_logprobs(p["hidden"] @ p["other"]))
+    return next_token_logprobs(p["hidden"] @ p["head"]), lax.stop_gradient(
+        next_token_logprobs(p["hidden"] @ p["other"])
+    )
 
 
 def with_accuracy(loss, logits, labels):
@@ -166,7 +168,9 @@ def text_after_an_image(p):
 @head
 def ctc(p):
     labels = 1 + integers(WORDS - 1, BATCH, 8)
-    return optax.ctc_loss(p["hidden"] @ p["head"], jnp.zeros((BATCH, TOKENS)), labels, jnp.zeros((BATCH, 8))).mean() / 99
+    return (
+        optax.ctc_loss(p["hidden"] @ p["head"], jnp.zeros((BATCH, TOKENS)), labels, jnp.zeros((BATCH, 8))).mean() / 99
+    )
 
 
 # Losses on all pairs of a batch
@@ -202,7 +206,9 @@ def vector_quantisation(p):
 
 @program(64 * 64 * 256, features=(1, 64, 64, 4), kernel=(1, 1, 4, 256))
 def segmentation_dice(p):
-    logits = lax.conv_general_dilated(p["features"], p["kernel"], (1, 1), "SAME", (1, 1), (1, 1), ("NHWC", "HWIO", "NHWC"))
+    logits = lax.conv_general_dilated(
+        p["features"], p["kernel"], (1, 1), "SAME", (1, 1), (1, 1), ("NHWC", "HWIO", "NHWC")
+    )
     shares, targets = jax.nn.softmax(logits), jax.nn.one_hot(integers(256, 1, 64, 64), 256)
     return 1 - jnp.mean(2 * (shares * targets).sum((1, 2)) / (shares.sum((1, 2)) + targets.sum((1, 2))))
 

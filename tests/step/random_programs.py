@@ -130,6 +130,34 @@ HEADS = {
     "lookup": lambda z, tokens: jnp.take(jnp.tanh(z).T, tokens[:5], 0, mode="clip") ** 2,
     "filled lookup": lambda z, tokens: jnp.take(jnp.tanh(z).T, tokens[:5], 0, fill_value=0.5) ** 2,
 }
+# Each moves the rows of the last product, or rewrites some of its entries.
+SHIFTS = {
+    "trimmed": lambda z: z[:-1],
+    "trimmed twice": lambda z: z[2:, :-7],
+    "tail": lambda z: z[-30:],
+    "strided": lambda z: z[1::2],
+    "reversed": lambda z: z[::-1],
+    "rolled": lambda z: jnp.roll(z, 5, 0),
+    "differences": lambda z: z[1:] - z[:-1] / 2,
+    "padded": lambda z: (
+        jnp.pad(z, [(2, 1), (0, 0)], constant_values=0.5) + jnp.arange(z.shape[1], dtype=z.dtype) / 1024
+    ),
+    "joined": lambda z: jnp.concatenate([jnp.tanh(z[40:]), z[:45]]),
+    "listed": lambda z: z[np.arange(60) * 7 % len(z)],
+    "columns set": lambda z: z.at[:, -3:].set(-np.arange(3.0, 6.0, dtype=z.dtype)),
+    "rows added to": lambda z: z.at[5:50].add(z[:45] / 2),
+    "dynamic window": lambda z: lax.dynamic_slice_in_dim(z, jnp.int32(2) + 1, len(z) - 9),
+    "diagonal": lambda z: z - 2 * jnp.diagonal(z).mean(),
+    "segments": lambda z: jax.ops.segment_sum(z, jnp.arange(len(z)) // 2, len(z) // 2) / 2,
+}
+
+
+def ragged_product(x, head):
+    """Three experts, of which one gets no row."""
+    sizes = jnp.array([len(x) // 3, 0, len(x) - len(x) // 3], jnp.int32)
+    return lax.ragged_dot(x, jnp.stack([head, 2 * head, head[::-1]]), sizes)
+
+
 # Most programs are one product and what follows it, since those compile soonest.
 SHALLOW = ["tile"] * 11 + ["step"] * 2
 DEEP = ["tile", "tile of remat", "step", "step with remat", "step with nested remat and two passes"]
@@ -149,6 +177,8 @@ class Program:
     head: str
     rewrite: str
     tile_bytes: int
+    shift: str | None = None
+    is_ragged: bool = False
 
     @classmethod
     def of(cls, seed):
@@ -166,9 +196,12 @@ class Program:
             rewrite, activation, head = pick(DEEP), pick(ACTIVATIONS), pick(HEADS)
             layers = 4 if "nested" in rewrite else pick([1, 1, 2])
         is_scanned = layers > 2 or (layers > 1 and rng.random() < 0.6)
-        return cls(
+        program = cls(
             seed, rows, width, words, dtype, token_type, layers, is_scanned, activation, head, rewrite, tile_bytes
         )
+        if seed % 2 == 0:
+            return program
+        return dataclasses.replace(program, shift=pick(SHIFTS), is_ragged=bool(rng.random() < 0.25))
 
     def arguments(self):
         rng = np.random.default_rng(self.seed)
@@ -193,7 +226,10 @@ class Program:
         else:
             for at in range(self.layers):
                 x, _ = layer(x, (params["up"][at], params["down"][at]))
-        z = x @ params["head"]
+        z = ragged_product(x, params["head"]) if self.is_ragged else x @ params["head"]
+        if self.shift is not None:
+            z = SHIFTS[self.shift](z)
+            tokens = jnp.resize(tokens, len(z))
         losses = HEADS[self.head](z, tokens) if self.head in HEADS else (ACTIVATIONS[self.head](z, tokens) + 1) ** 2
         return losses.astype(jnp.promote_types(losses.dtype, jnp.float32)).mean()
 

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 import optaxext as ox
+from optaxext._step.reasons import NotRewritten
 from tests.step.test_effects import calls_of
 from tests.step.test_models import BODIES
 from tests.step.tools import adafactor, batches, compare, layer, loss_of, report_of, scan, slow_but, stacked, weights
@@ -25,10 +26,12 @@ SIDE = 4
 CUBE = (SIDE,) * 3
 
 
-def two_trips(x, axis):
-    return lax.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, c[1] + jnp.sum(c[1], axis, keepdims=True)), (0, x))[
-        1
-    ]
+def two_iterations(x, axis):
+    def body(carry):
+        count, x = carry
+        return count + 1, x + jnp.sum(x, axis, keepdims=True)
+
+    return lax.while_loop(lambda carry: carry[0] < 2, body, (0, x))[1]
 
 
 # Each works along one axis of a cube. It mixes the layers if that is axis 0, and otherwise treats each alone.
@@ -49,7 +52,7 @@ ALONG_AN_AXIS = {
     "gram": lambda x, axis: (y := jnp.swapaxes(x, 1, axis)) @ y.mT @ y,
     "pairs": lambda x, axis: jnp.swapaxes(x, 1, axis).reshape(-1, 2, 2)[:, ::-1].reshape(CUBE),
     "scan": lambda x, axis: lax.scan(lambda c, row: (c + row, c), jnp.ones(CUBE[1:]), jnp.moveaxis(x, axis, 0))[1],
-    "while": two_trips,
+    "while": two_iterations,
     "cond": lambda x, axis: lax.cond(jnp.int32(1) > 0, lambda: jnp.cumsum(x, axis), lambda: x),
 }
 # These never mix layers.
@@ -75,6 +78,11 @@ def compare_arithmetic(ops):
     return compare(loss, tx, weights(CUBE), [(weights((2, SIDE)),)], rtol=1e-3, atol=1e-3)[0]
 
 
+def assert_was_rewritten(report):
+    before_the_error = str(NotRewritten("|")).partition("|")[0]
+    assert not any(reason.startswith(before_the_error) for reason in report.after_backward.values())
+
+
 @pytest.mark.parametrize("name", slow_but(OPS, "sum", "product", "pairs", "scan", "while", "iota"))
 def test_an_op_moves_into_the_loop_only_if_it_treats_each_layer_alone(name):
     assert compare_arithmetic([(name, 2)]).in_backward == ("",)
@@ -85,7 +93,8 @@ def test_an_op_moves_into_the_loop_only_if_it_treats_each_layer_alone(name):
 @settings(max_examples=40)
 @given(st.lists(st.tuples(st.sampled_from(list(OPS)), st.integers(0, 2)), min_size=2, max_size=4))
 def test_random_arithmetic(ops):
-    assert "could not be reordered" not in str(compare_arithmetic(ops))
+    report = compare_arithmetic(ops)
+    assert_was_rewritten(report)
 
 
 CORES = [
@@ -121,7 +130,7 @@ def test_a_random_model_under_a_random_stack(seed):
         report, _ = compare(loss, tx, data=batches(4), rtol=1e-3, atol=1e-5)
         if str(error).split()[0] not in report.after_backward:
             raise
-    assert "could not be reordered" not in str(report)
+    assert_was_rewritten(report)
 
 
 def logged_backward(note):
@@ -153,12 +162,13 @@ def test_a_random_program_calls_back_as_the_plain_step_does(seed):
             lambda x, own: logged_backward(note)(x),
             lambda x, own: (lax.cond(own["bias"][0] > 0, lambda: jax.debug.callback(note, x), lambda: None), x)[1],
         ]
-        before, after = (logs[index] for index in rng.integers(len(logs), size=2))
+        before, after = logs[rng.integers(len(logs))], logs[rng.integers(1, 4)]  # at least one of them calls back
         links = [logging(note, jnp.bool_(rng.random() < 0.7)), optax.clip_by_global_norm(0.01), optax.trace(0.9)]
         tx = optax.chain(*(links[index] for index in rng.permutation(3)[: rng.integers(1, 4)]), optax.sgd(0.1))
         return loss_of(lambda x, layers: scan(x, layers, lambda x, own: after(layer(before(x, own), own), own))), tx
 
     ours, plain = calls_of(make, **[{}, {"memory_limit": "1GiB"}][seed % 2])
+    assert plain
     assert ours == plain
 
 

@@ -29,6 +29,8 @@ SHIFTS = {
     "capped": lambda z: (3 * jnp.tanh(z / 3))[:, :-1] / 0.7,
     "the completion": lambda z: z[:, -101:-1],
     "every other": lambda z: z[:, ::2],
+    "listed tokens": lambda z: z[:, np.arange(200) * 7 % TOKENS],
+    "listed tokens after a slice": lambda z: z[:, 1:][:, np.arange(200) * 7 % (TOKENS - 1)],
     "reversed": lambda z: z[:, ::-1],
     "rolled": lambda z: jnp.roll(z, 3, 1),
     "rolled by a traced number": lambda z: jnp.roll(z, jnp.int32(3) + 2, 1),

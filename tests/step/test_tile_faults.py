@@ -1,6 +1,7 @@
 """Unusual types, contexts and ops give the plain values under tiles, and one that fails costs only its region."""
 
 import functools
+import re
 import types
 
 import jax
@@ -21,7 +22,7 @@ from optaxext._rewrite.remat import Keep
 from optaxext._step import estimates
 from tests.helpers import assert_close
 from tests.step.random_programs import TOKEN_TYPES
-from tests.step.test_transforms import run_both
+from tests.step.test_transforms import assert_has_loop, run_both
 from tests.step.tools import slow_but, weights
 
 SGD = optax.sgd(1.0)
@@ -56,7 +57,8 @@ def test_random_bits_follow_the_flag_under_which_they_were_drawn(outside):
         return jnp.sum(jnp.ones((64, 1)) @ head * keep)
 
     with jax.threefry_partitionable(outside):
-        run_both(jax.grad(ox.tile(masked, 4096)), jax.grad(masked), jnp.ones((1, 128)), jax.random.key(0))
+        ratio = run_both(jax.grad(ox.tile(masked, 4096)), jax.grad(masked), jnp.ones((1, 128)), jax.random.key(0))
+    assert outside or ratio < 0.5  # only partitionable bits can be drawn by blocks
 
 
 @jax.custom_vjp
@@ -77,7 +79,9 @@ def test_a_custom_rule_can_index_a_constant_in_a_loop(rewrite):
             x = scaled(jnp.tanh(x @ kernel), jnp.array([1.0, 2.0]))
         return x.sum()
 
-    run_both(jax.grad(rewrite(loss)), jax.grad(loss), weights([(4, 4)] * 3), weights((8, 4)))
+    arguments = weights([(4, 4)] * 3), weights((8, 4))
+    run_both(jax.grad(rewrite(loss)), jax.grad(loss), *arguments)
+    assert re.search("tile|remat", str(jax.make_jaxpr(jax.grad(rewrite(loss)))(*arguments)))
 
 
 @pytest.mark.slow
@@ -167,6 +171,15 @@ def test_the_report_names_what_stays_whole(monkeypatch):
     assert sentence_of(loss, monkeypatch).endswith('a block at a time, except those that are needed whole by "fft".')
 
 
+def test_a_refusal_names_the_op_and_the_line_that_keep_an_array_whole():
+    def loss(head, x):
+        return jnp.abs(jnp.fft.fft2(x @ head)).mean()
+
+    head, line = weights((4, 256)), f"{re.escape(__file__)}:{loss.__code__.co_firstlineno + 1}"
+    with pytest.raises(ValueError, match=rf'\(64, 256\): .*needed whole by "fft" at {line}'):
+        ox.train_step(loss, SGD, memory_limit="32KiB")(head, SGD.init(head), weights((64, 4)))
+
+
 def test_the_report_claims_no_tiles_if_every_loop_failed(monkeypatch):
     monkeypatch.setattr(tile_loops, "filled_after", lambda *_: {}["a new type"])
     with pytest.warns(ox.SetupWarning, match="a new type"):
@@ -182,7 +195,9 @@ def test_a_tile_of_a_narrow_product_is_not_miscompiled(rows):
 
     matrix, points = weights([(3, 3), (4 * rows, 3)])
     expected = np.sum((np.asarray(points, np.float64) @ np.asarray(matrix).T) ** 2, 1)
-    assert_close(jax.jit(ox.tile(lengths, points.nbytes // 4))(matrix, points), expected, rtol=1e-4, atol=1e-6)
+    tiled = jax.jit(ox.tile(lengths, points.nbytes // 4))
+    assert_has_loop(tiled, matrix, points)
+    assert_close(tiled(matrix, points), expected, rtol=1e-4, atol=1e-6)
 
 
 @pytest.mark.parametrize(("jaxlib", "offloads"), [((0, 10, 2), True), ((0, 11, 0), False), ((0, 12, 0), True)])

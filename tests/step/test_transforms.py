@@ -1,5 +1,7 @@
 """`tile` and `remat_layers` change a function's memory, and neither its values nor its derivatives."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -25,6 +27,11 @@ def run_both(transformed, plain, *arguments, **tolerances):
     return ours.memory_analysis().temp_size_in_bytes / max(1, theirs.memory_analysis().temp_size_in_bytes)
 
 
+def assert_has_loop(function, *arguments):
+    """For a function with no loop of its own, which then cannot pass a test by staying as it was."""
+    assert "stablehlo.while" in jax.jit(function).lower(*arguments).as_text()
+
+
 def head_loss(head, hidden, labels):
     return cross_entropy(hidden @ head, labels)
 
@@ -43,7 +50,7 @@ def test_both_keep_a_models_gradients_in_less_memory(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["unrolled, untied", "dropout", "custom rules"])
-def test_tiles_alone(name):
+def test_tiles_without_remat_keep_the_gradients_in_less_memory(name):
     loss, params, args = MODELS[name]()
     assert run_both(jax.value_and_grad(ox.tile(loss, TILE)), jax.value_and_grad(loss), params, *args) < 0.8
 
@@ -58,7 +65,7 @@ def test_remat_alone_holds_no_more_than_checkpoints_by_hand(scanned):
 
 
 @pytest.mark.slow
-def test_the_other_order():
+def test_remat_around_tiles_keeps_the_gradients_in_less_memory():
     loss, params, args = decoder()
     assert run_both(jax.grad(ox.remat_layers(ox.tile(loss, TILE))), jax.grad(loss), params, *args) < 0.5
 
@@ -88,6 +95,7 @@ def test_second_and_forward_derivatives_are_right():
         return lambda head, *rest: jax.jvp(lambda head: jax.grad(loss)(head, *rest), (head,), (head,))
 
     run_both(curvature(ox.tile(head_loss, TILE)), curvature(head_loss), *head_arguments(64))
+    assert_has_loop(curvature(ox.tile(head_loss, TILE)), *head_arguments(64))
 
 
 def test_without_jit_and_with_arguments_that_are_no_arrays():
@@ -104,7 +112,9 @@ def test_sums_over_tiles_keep_small_terms_in_bfloat16():
         return jnp.sum((hidden @ head).astype(jnp.float32) ** 2) / 2
 
     head, hidden = jnp.ones((1, 2048), jnp.bfloat16), jnp.ones((2048, 1), jnp.bfloat16)
-    grads = jax.jit(jax.grad(ox.tile(loss, 2**13), (0, 1)))(head, hidden)
+    tiled = jax.grad(ox.tile(loss, 2**13), (0, 1))
+    assert_has_loop(tiled, head, hidden)
+    grads = jax.jit(tiled)(head, hidden)
     assert_close(grads, [np.full(grad.shape, 2048) for grad in grads])
 
 
@@ -116,20 +126,43 @@ def test_a_tied_head_is_not_copied_for_its_transpose():
 
     ours = jax.jit(ox.tile(loss, 2**19))
     assert_close(ours(table, hidden, labels), loss(table, hidden, labels), rtol=1e-5)
+    assert_has_loop(ours, table, hidden, labels)
     assert "tensor<64x4096xf32>" not in ours.lower(table, hidden, labels).as_text()
 
 
-def test_what_is_not_separable_stays_whole():
-    def loss(head, hidden, labels):
-        return jnp.sort((hidden @ head).ravel())[labels].sum() + jnp.abs(jnp.fft.fft2(hidden @ head)).mean()
+INSEPARABLE = {
+    "fft": lambda z: jnp.abs(jnp.fft.fft2(z)).mean(),
+    "sort": lambda z: jnp.sort(z.ravel())[:9].sum(),
+    "scan": lambda z: jax.lax.scan(lambda total, row: (jnp.tanh(total + row.mean()), None), 0.0, z)[0],
+    "eq": lambda z: jnp.mean((z / z.max()) ** 2),
+}
 
-    run_both(jax.grad(ox.tile(loss, TILE)), jax.grad(loss), *head_arguments(32))
+
+@pytest.mark.parametrize("name", slow_but(INSEPARABLE, "fft"))
+def test_what_is_not_separable_stays_whole_and_is_named(name):
+    def loss(head, hidden, labels):
+        return INSEPARABLE[name](hidden @ head)
+
+    arguments, whole_bytes = head_arguments(128), 128 * WORDS * 4
+    line = f"{re.escape(__file__)}:{INSEPARABLE[name].__code__.co_firstlineno}"
+    tiled = jax.jit(jax.grad(ox.tile(loss, whole_bytes // 16)))
+    with pytest.warns(ox.SetupWarning) as caught:
+        compiled = tiled.lower(*arguments).compile()
+    assert any(re.search(f'needed whole by "{name}" at {line}', str(each.message)) for each in caught)
+    assert compiled.memory_analysis().temp_size_in_bytes >= whole_bytes
+    assert_close(compiled(*arguments), jax.jit(jax.grad(loss))(*arguments), rtol=2e-4, atol=2e-5)
+
+
+def test_what_goes_by_tiles_gets_no_warning(recwarn):
+    loss, params, args = decoder()
+    jax.jit(jax.grad(ox.tile(loss, TILE // 8))).lower(params, *args)
+    assert not recwarn
 
 
 def test_a_program_that_cannot_be_tiled_runs_whole_with_a_warning(monkeypatch):
     monkeypatch.setattr(tiles, "loop_large_values", lambda *_: {}["a new primitive"])
     with pytest.warns(ox.SetupWarning, match="could not be tiled .*a new primitive.*stay whole"):
-        run_both(jax.grad(ox.tile(head_loss, TILE)), jax.grad(head_loss), *head_arguments(32))
+        assert run_both(jax.grad(ox.tile(head_loss, TILE)), jax.grad(head_loss), *head_arguments(32)) > 0.9
 
 
 def test_a_print_happens_once():
@@ -140,7 +173,9 @@ def test_a_print_happens_once():
         jax.debug.callback(lambda x: seen.append(x.shape), hidden)
         return head_loss(head, jnp.tanh(hidden @ head[:, 16:32]), labels)
 
-    jax.block_until_ready(jax.jit(jax.grad(ox.tile(ox.remat_layers(loss), 2**12)))(*head_arguments()))
+    tiled = jax.jit(jax.grad(ox.tile(ox.remat_layers(loss), 2**12)))
+    assert_has_loop(tiled, *head_arguments())
+    jax.block_until_ready(tiled(*head_arguments()))
     jax.effects_barrier()
     assert seen == [(509, 16)]
 
@@ -159,15 +194,10 @@ def test_random_arithmetic_on_a_large_intermediate(ops):
             x = jnp.sin(OPS[name](x, axis))
         return jnp.sum(x @ left[0])
 
-    plain = jax.value_and_grad(loss, (0, 1))
-    run_both(
-        jax.value_and_grad(ox.tile(loss, 128), (0, 1)),
-        plain,
-        weights(CUBE[1:]),
-        weights(CUBE[1:], 1),
-        rtol=1e-3,
-        atol=1e-3,
-    )
+    tiled, plain = (jax.value_and_grad(each, (0, 1)) for each in (ox.tile(loss, 128), loss))
+    run_both(tiled, plain, weights(CUBE[1:]), weights(CUBE[1:], 1), rtol=1e-3, atol=1e-3)
+    if len(ops) == 1 and ops[0][0] in ("sum", "cumsum", "flip", "roll", "shift", "product", "iota"):
+        assert_has_loop(tiled, weights(CUBE[1:]), weights(CUBE[1:], 1))
 
 
 @pytest.mark.parametrize(
