@@ -168,12 +168,8 @@ def tpu() -> Any:
     return topologies.get_topology_desc("v5e:2x2", "tpu").devices[0]
 
 
-def h100s(count: int) -> list[Any]:
-    return card_devices(CARDS["h100"], count)
-
-
 def _gpu() -> Any:
-    return h100s(1)[0]
+    return card_devices(CARDS["h100"], 1)[0]
 
 
 def _compile_on(device: Any, tx: optax.GradientTransformation, params: Any) -> Any:

@@ -10,12 +10,13 @@ from pathlib import Path
 
 import optaxext as ox
 from benchmarks.common import study
-from benchmarks.step import compiler, overhead, policies, processes, times
+from benchmarks.step import adapters, compiler, overhead, policies, processes, times
 
 PICTURE = Path(__file__).parents[2] / "docs" / "images" / "memory-limit.png"
 PARTS = {
     "tokens": compiler.tokens,
     "peaks": compiler.peaks,
+    "adapters": adapters.adapters,
     "clips": compiler.clips,
     "ratios": compiler.ratios,
     "largest": compiler.largest,

@@ -29,7 +29,8 @@ def h100_figures(step: Any, arguments: Any, tokens: int) -> tuple[ox.StepReport,
         placed = jax.tree.map(lambda leaf: leaf.update(sharding=place), arguments)
         seconds = h100_time.estimate(step.lower(*placed).compile().as_text())
         figures["estimated_ms"] = {kind: round(1e3 * own) for kind, own in seconds.items()}
-        figures["estimated_tokens_a_second"] = round(tokens / seconds.total())
+        if tokens:
+            figures["estimated_tokens_a_second"] = round(tokens / seconds.total())
     return report, figures
 
 

@@ -1,21 +1,13 @@
 """LoRA, QLoRA and contrastive training under a memory limit, by the H100's compiler. Nothing is run.
 
 The models are written as people first write them, with no remat, no chunks and no loop over the batch. Tokens a second
-are estimated from the compiled program. Run `benchmarks/compiled.sh adapters`.
+are estimated from the compiled program.
 """
 
 import argparse
 import dataclasses
-import json
-import os
-import sys
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any, NamedTuple
-
-from benchmarks.compiled.__main__ import OFFLINE
-
-os.environ.update(OFFLINE)
+from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,10 +15,11 @@ import optax
 from jax import ShapeDtypeStruct, lax
 
 import optaxext as ox
-from benchmarks.compiled import h100_time, steps
 from benchmarks.language_models import LLAMA_8B, Decoder
+from benchmarks.step.cases import GIB, Row, chosen
+from benchmarks.step.compiler import h100_figures
 
-GIB, RANK = 2**30, 16
+RANK = 16
 NEMO_TOKENS_A_SECOND = 12_473  # published for LoRA on an 8B model, on one H100
 OPTIMIZER = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-4))
 
@@ -152,63 +145,25 @@ class Clip:
         return features / jnp.linalg.norm(features, axis=-1, keepdims=True)
 
 
-class Row(NamedTuple):
-    """A model, its limit in GiB, and the tokens a second that it should pass."""
-
-    model: Lora | Clip
-    limit: float
-    target: int = 0
-
-
+# Each model, its limit in GiB, and the tokens a second that it should pass.
 ROWS = {
-    "lora": Row(Lora(16, 2048), 20),
-    "qlora": Row(Lora(16, 2048, is_quantised=True), 13),
-    "lora-75": Row(Lora(2, 4096), 75, NEMO_TOKENS_A_SECOND),
-    "lora-75-unrolled": Row(Lora(2, 4096, is_scanned=False), 75, NEMO_TOKENS_A_SECOND),
-    "clip": Row(Clip(8192), 6.5),
+    "lora": (Lora(16, 2048), 20, 0),
+    "qlora": (Lora(16, 2048, is_quantised=True), 13, 0),
+    "lora-75": (Lora(2, 4096), 75, NEMO_TOKENS_A_SECOND),
+    "lora-75-unrolled": (Lora(2, 4096, is_scanned=False), 75, NEMO_TOKENS_A_SECOND),
+    "clip": (Clip(8192), 6.5, 0),
 }
 
 
-def measure(row: Row) -> dict[str, Any]:
-    params, *batch = row.model.arguments()
-    place = jax.sharding.make_single_device_sharding(steps.h100s(1)[0])
-    abstract = params, jax.eval_shape(OPTIMIZER.init, params), *batch
-    arguments = jax.tree.map(lambda leaf: leaf.update(sharding=place), abstract)
-    loss: Callable[..., jax.Array] = row.model.loss
-    step = ox.train_step(loss, OPTIMIZER, memory_limit=row.limit * GIB)
-    report = ox.describe_step(step, *arguments)
-    figures = {"limit_gib": row.limit, "peak_gib": round(report.peak_bytes / GIB, 2), "measures": report.measures}
-    if report.peak_bytes <= row.limit * GIB:
-        seconds = h100_time.estimate(step.lower(*arguments).compile().as_text())
-        figures["estimated_ms"] = {kind: round(1e3 * own) for kind, own in seconds.items()}
-        if row.model.tokens:
-            figures["estimated_tokens_a_second"] = round(row.model.tokens / seconds.total())
-    return figures
-
-
-def is_met(row: Row, figures: dict[str, Any]) -> bool:
-    """Offloading does not count, since the compiler's figure then leaves out the host's memory."""
-    is_offloaded = any("offloading" in sentence for sentence in figures["measures"])
-    is_fast = figures.get("estimated_tokens_a_second", 0) >= row.target
-    return figures["peak_gib"] <= row.limit and is_fast and not is_offloaded
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.adapters", description=__doc__)
-    parser.add_argument(
-        "--only", nargs="+", choices=list(ROWS), default=list(ROWS), metavar="ROW", help=", ".join(ROWS)
-    )
-    parser.add_argument("--output", type=Path, help="add the figures to this JSON file")
-    options = parser.parse_args()
-    results = json.loads(options.output.read_bytes()) if options.output and options.output.exists() else {}
-    results |= {"kind": "compiler figures and estimates, not timings", "jax": jax.__version__}
-    for name in options.only:
-        results[name] = measure(ROWS[name])
-        print(f"{'met   ' if is_met(ROWS[name], results[name]) else 'MISSED'}  {name}: {results[name]}", flush=True)
-        if options.output:
-            options.output.write_text(json.dumps(results, indent=2) + "\n")
-    return int(not all(is_met(ROWS[name], results[name]) for name in options.only))
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+def adapters(args: argparse.Namespace) -> Iterator[Row]:
+    """The H100 compiler's peak for LoRA, QLoRA and contrastive training under a limit, and the estimated speed."""
+    for name, (model, limit, target) in chosen(args, ROWS):
+        params, *batch = model.arguments()
+        step = ox.train_step(model.loss, OPTIMIZER, memory_limit=limit * GIB)
+        report, figures = h100_figures(step, (params, jax.eval_shape(OPTIMIZER.init, params), *batch), model.tokens)
+        # Offloading does not count, since the compiler's figure then leaves out the host's memory.
+        is_offloaded = any("offloading" in sentence for sentence in report.measures)
+        met = {"it fits without offloading": report.peak_bytes <= limit * GIB and not is_offloaded}
+        if target:
+            met[f"it passes {target:,} tokens a second"] = figures.get("estimated_tokens_a_second", 0) >= target
+        yield Row(name, {"limit_gib": limit} | figures, met)
