@@ -27,7 +27,7 @@ def main(arguments: list[str] | None = None) -> None:
     except ValueError as error:
         parser.error(str(error))
     plan = QUICK if args.quick else Plan()
-    journal = study.destination(args, study.RESULTS / "learning_runs.json")
+    journal = study.journal_path(args, "learning")
     widths, sections = {case.task: case.side_by_side for case in plan.cases}, []
     with contextlib.closing(Sweep(CANDIDATES | VARIANTS, widths, corpus, journal, plan.held_out_rows)) as sweep:
         text = {"sha256": sweep.text, "train_bytes": len(corpus.train), "held_out_bytes": len(corpus.held_out)}
