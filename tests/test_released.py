@@ -9,6 +9,8 @@ import json
 import pathlib
 import pickle
 import shutil
+import subprocess
+import sys
 import tempfile
 from unittest import mock
 
@@ -22,7 +24,7 @@ from flax import nnx, serialization
 
 import optaxext as ox
 from tests.checkpoint.tools import assert_identical
-from tests.data import record_configs, record_release, record_second_release
+from tests.data import record_configs, record_nested_window, record_release, record_second_release
 from tests.data import record_third_release as third
 from tests.helpers import assert_close, assert_equal
 
@@ -87,6 +89,34 @@ def test_a_run_of_version_0_1_goes_on_as_it_would_have(release, recorder):
             assert_identical(opened(release, kind, like), run)
         for ours, theirs in zip(recorder.next_steps(run), expected(release), strict=True):
             assert_goes_on(ours, theirs)
+
+
+@pytest.mark.parametrize("stage", record_nested_window.STORED_AFTER)
+def test_the_open_window_of_a_nested_accumulator_keeps_its_true_weight(stage):
+    run = record_nested_window
+    stored = serialization.msgpack_restore((DATA / "nested_windows" / f"{stage}.msgpack").read_bytes())
+    state = ox.checkpoint.upgrade(stored, run.TX.init(run.PARAMS))
+    assert_identical(ox.checkpoint.upgrade(state, run.TX.init(run.PARAMS)), state)
+    updates, _ = run.trained(state, run.STORED_AFTER[stage], None)
+    assert updates["w"] == pytest.approx(-np.average(run.GRADIENTS, weights=run.WEIGHTS))
+
+
+@pytest.mark.parametrize("name", ["average", "bfloat16_kahan", "monitor_layers"])
+def test_a_state_that_needs_no_new_field_still_opens_in_flax_alone(name):
+    tx = ox.average_weights(optax.sgd(0.1), 0.9, debias=False) if name == "average" else third.RUNS[name][1]()
+    run = serialization.from_state_dict(third.fresh_run(name, tx), raw(THIRD, "flax")[name])
+    assert_equal(run, raw(THIRD, "pickle")[name])
+
+
+def test_a_pickle_that_lacks_the_groups_fields_names_the_remedy():
+    run, tx = raw(THIRD, "pickle")["accumulate_groups"], third.RUNS["accumulate_groups"][1]()
+    with pytest.raises(ValueError, match=r"checkpoint\.upgrade"):
+        tx.update(run["params"], run["opt_state"], run["params"], active={"a": False})
+
+
+def test_a_pickle_of_the_first_release_loads_in_a_process_that_has_imported_nothing():
+    code = f"import pickle; print(type(pickle.load(open({str(FIRST / 'run.pickle')!r}, 'rb'))['opt_state']).__name__)"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "AccumulateState\n"
 
 
 def test_a_pickled_axes_still_opens():

@@ -60,13 +60,18 @@ def _shares_of_groups(state: Any, saved: Mapping[Key, Entry]) -> list[Resize]:
         return []
     groups = active_groups(extension.inner, extension.members, state.buffer, None)
     members = {"/".join(name): paths for name, paths in groups.members.items()}
+    targets = [keys.is_uneven, *keys.by_group.values(), *keys.sizes.values()]
 
     def convert(windows: np.ndarray) -> list[np.ndarray]:
         shares = _group_shares(windows, members)
-        values = [shares is not None, *((shares or {}).get(name, 0.0) for name in keys.by_group)]
+        if shares is None:
+            values = [0] * len(targets)
+        else:
+            sizes = [len(members.get(name, ())) for name in keys.sizes]
+            values = [True, *(shares.get(name, 0.0) for name in keys.by_group), *sizes]
         return [np.full(windows.shape[:-1], value) for value in values]
 
-    return [Resize([state.progress.windows], [keys.is_uneven, *keys.by_group.values()], convert)]
+    return [Resize([state.progress.windows], targets, convert)]
 
 
 def _true_weights(state: Any, outer: Any, saved: Mapping[Key, Entry]) -> Resize:

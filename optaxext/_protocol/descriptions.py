@@ -48,6 +48,7 @@ class ForResuming:
     restart: tuple[str, ...] = ()  # at zero, its schedules start again, and nothing else does
     settings: tuple[str, ...] = ()  # come from the new optimizer
     records: tuple[str, ...] = ()  # like the rate, no later update reads them
+    expendable: tuple[str, ...] = ()  # a restore that has no place for them loses nothing worth a warning
     layouts: tuple[str, ...] = ()  # each starts again if a setting changes its shapes
     filled: tuple[str, ...] = ()  # how many micro-batches are in the open window
     corrections: tuple[str, ...] = ()  # at zero, a bias correction starts again

@@ -13,13 +13,14 @@ import optax
 from optaxext._math.blocks import block_corners
 from optaxext._math.reads import Gradient
 from optaxext._protocol.annotations import Event, annotate, annotating
-from optaxext._protocol.clocks import RateSource, RestartedRate, rate_of, remember_source
+from optaxext._protocol.clocks import RestartedRate, rate_of
 from optaxext._protocol.descriptions import description_of, is_ours
 from optaxext._protocol.filters import accepting_filters
 from optaxext._protocol.inputs import Inputs, check_state_shapes
 from optaxext._protocol.notes import note
 from optaxext._protocol.own_rounding import is_left_to_later, rescaled, rounded, weight_key
 from optaxext._protocol.pacing import Pacer
+from optaxext._protocol.rate_sources import RateSource, remember_source
 from optaxext._protocol.rule import DECAY_MASK, MATRICES, Leaf, LeafRule, Slots, Stepped, StoredArray
 from optaxext._protocol.transformation import transformation
 from optaxext._tree.axes import (

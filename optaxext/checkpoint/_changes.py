@@ -120,6 +120,11 @@ def is_record(key: Key) -> bool:
     return _is_rate(key) or bool(key.match(key.facts.resuming.records))
 
 
+def is_expendable(key: Key) -> bool:
+    """Whether a stored leaf can be left out without a word."""
+    return is_record(key) or bool(key.match(key.facts.resuming.expendable))
+
+
 def lost_windows(skipped: list[Entry]) -> list[str]:
     """A note of each half-filled accumulation window among entries that are not restored."""
     return [

@@ -74,7 +74,8 @@ def make_plan(
     used |= {*plan.sources.values(), *(saved[key] for key in migration.dropped)}
     # A clock that another group has taken over is not lost.
     used |= {entry for key, entry in plan.found.items() if key.group != entry.key.group}
-    plan.skipped = {key: own for key, own in entries.items() if own not in used and not _changes.is_record(own.key)}
+    unused = {key: entry for key, entry in entries.items() if entry not in used}
+    plan.skipped = {key: entry for key, entry in unused.items() if not _changes.is_expendable(entry.key)}
     return plan
 
 

@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from optaxext._protocol.clocks import RateSource, RestartedRate, count_of, rate_of, recall_source
+from optaxext._protocol.clocks import RestartedRate, count_of, rate_of
+from optaxext._protocol.rate_sources import RateSource, recall_source
 from optaxext._wrappers.restart import map_states, reads_own_count, with_restart
 from optaxext.checkpoint._hosts import to_numpy
 from optaxext.checkpoint._values import is_abstract

@@ -13,10 +13,10 @@ from optaxext.checkpoint._hosts import to_numpy
 from optaxext.checkpoint._keys import Key, Keyed
 from optaxext.checkpoint._planning import make_plan
 from optaxext.checkpoint._raw_states import copy_of, entry_of, without_boxes
+from optaxext.checkpoint._state_types import typed_optax_state
 from optaxext.checkpoint._unfused import filled_in, without_stacks
 from optaxext.checkpoint._values import Entry, unusable
 from optaxext.interop._optax_factors import FactorConverter
-from optaxext.interop._state_types import StateRebuilder
 
 Values = dict[Key, Any]
 
@@ -51,7 +51,7 @@ def from_optax(state: Any, like: Any, *, same_machine: bool = False) -> Any:
     unpacked = without_stacks(like)
     keyed = Keyed.of(unpacked)
     wanted, problems = keyed.leaves, list[str]()
-    values = without_boxes(Keyed.of(StateRebuilder(unpacked).rebuild(state)).leaves, wanted)
+    values = without_boxes(Keyed.of(typed_optax_state(state, unpacked)).leaves, wanted)
     if reasons := [f"{key} {why}" for key, leaf in values.items() if (why := unusable(leaf, needs_value=True))]:
         raise ValueError("Optax's state cannot be read:\n  " + "\n  ".join(reasons))
     factors = FactorConverter(is_live=bool(find(state, optax.FactoredState)), same_machine=same_machine)

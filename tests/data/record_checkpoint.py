@@ -42,7 +42,14 @@ def trained_run():
         return np.arange(first, first + leaf.size).reshape(leaf.shape).astype(leaf.dtype)
 
     like = fresh_run()
-    return jax.device_put(fuse_like(like, jax.tree_util.tree_map_with_path(numbered, unfuse(like))))
+    # The places are those of the time, when neither wrapper around the partition had an extension.
+    extension = like["opt_state"].inner
+    guard = extension.inner
+    plain = like | {"opt_state": like["opt_state"]._replace(inner=guard._replace(inner=guard.inner.inner))}
+    run = fuse_like(plain, jax.tree_util.tree_map_with_path(numbered, unfuse(plain)))
+    state = run["opt_state"]
+    guard = state.inner._replace(inner=guard.inner._replace(inner=state.inner.inner))
+    return jax.device_put(run | {"opt_state": state._replace(inner=extension._replace(inner=guard))})
 
 
 def odd_leaves():

@@ -79,12 +79,12 @@ def reference_windows(rule, weighted):
 @pytest.mark.parametrize(
     ("rule", "k"),
     [
-        (ox.GradientDirection(), 6),
-        (ox.GradientDirection(poll=None), 6),
+        (ox.GradientDirection(alpha=1.0), 6),
+        (ox.GradientDirection(alpha=1.0, poll=None), 6),
         (ox.GradientDirection(alpha=1.1, max_batches=20), 10),
         (ox.GradientDirection(stop="falling"), 3),
-        (ox.GradientDirection(check_every=2, max_batches=20), 10),
-        (ox.GradientDirection(max_batches=4), 4),
+        (ox.GradientDirection(alpha=1.0, check_every=2, max_batches=20), 10),
+        (ox.GradientDirection(alpha=1.0, max_batches=4), 4),
         (ox.AngleThreshold(20.0), 7),
         (ox.AngleThreshold(5.0, max_batches=9), 9),
     ],
@@ -92,6 +92,11 @@ def reference_windows(rule, weighted):
 def test_stops_match_the_worked_example_at_every_scale(rule, k):
     for scale in (1e-12, 1e-6, 1.0, 1e10):
         assert windows(rule, {"w": scale * turning_by(WORKED_ANGLES)})[0] == k
+
+
+def test_by_default_a_window_closes_once_the_angle_falls_by_less_than_a_quarter():
+    # From the third micro-batch on, the angles are 0.7, 0.71 and 0.8 of the least before them.
+    assert windows(ox.GradientDirection(), {"w": turning_by([50, 35, 25, 20, 10, 5])})[0] == 5
 
 
 def test_the_angle_is_reported_in_degrees():
@@ -116,7 +121,7 @@ def test_zero_parallel_and_tiny_angles(first, second, degrees):
     assert angles[1] == pytest.approx(degrees, rel=1e-4)
 
 
-@pytest.mark.parametrize("rule", [ox.AngleThreshold(), ox.GradientDirection(poll=None), ox.NoiseScale(1.0)])
+@pytest.mark.parametrize("rule", [ox.AngleThreshold(), ox.GradientDirection(alpha=1.0, poll=None), ox.NoiseScale(1.0)])
 @given(
     seed=st.integers(0, 1000), exponent=st.integers(-12, 10), noise=st.sampled_from([0.3, 1, 3]), weighted=st.booleans()
 )
@@ -131,8 +136,8 @@ def test_windows_match_a_float64_reference(rule, seed, exponent, noise, weighted
 def test_every_watched_matrix_must_have_settled_and_vectors_are_not_watched():
     early, late = turning_by([50, 60, 30, 20, 10, 5, 4]), turning_by(WORKED_ANGLES[:7])
     never = turning_by([50, 40, 30, 20, 10, 5, 4])[:, 0]
-    assert windows(ox.GradientDirection(), {"early": early, "late": late, "vector": never})[0] == 6
-    assert windows(ox.GradientDirection(), {"early": early[:, 0], "late": late[:, 0]})[0] == 6
+    assert windows(ox.GradientDirection(alpha=1.0), {"early": early, "late": late, "vector": never})[0] == 6
+    assert windows(ox.GradientDirection(alpha=1.0), {"early": early[:, 0], "late": late[:, 0]})[0] == 6
 
 
 def test_leaves_are_drawn_afresh_for_each_window_from_the_seed():

@@ -174,3 +174,30 @@ def test_an_emitted_nan_stays_in_neither_the_moments_nor_the_buffer():
         updates, state = tx.update(grads_of(value, value), state, PAIR)
         assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state))
     np.testing.assert_allclose(updates["w"], -2)
+
+
+def test_leaves_that_are_unfrozen_into_another_group_in_mid_window_do_not_count_their_zeros():
+    state = feed(ox.accumulate(pair(None), 4), [7, 7], PAIR, jit=False)[1]
+    tx = ox.accumulate(ox.partition({"b": ox.Group(optax.sgd(1.0))}), 4)
+    state = ox.checkpoint.upgrade(state, tx.init(PAIR))
+    for value in (1, 3):
+        updates, state = tx.update(grads_of(value, value), state, PAIR)
+    np.testing.assert_allclose(updates["w"], -2)
+
+
+def test_groups_may_be_renamed_in_mid_window_without_losing_it():
+    state = feed(ox.accumulate(pair(), 4), [7, 7], PAIR, jit=False)[1]
+    tx = ox.accumulate(ox.partition({"c": ox.Group(optax.sgd(1.0), "w"), "b": ox.Group(optax.sgd(1.0))}), 4)
+    with pytest.warns(UserWarning, match="GroupState") as caught:
+        state = ox.checkpoint.upgrade(state, tx.init(PAIR))
+    assert "group_shares" not in str(caught[0].message)
+    for value in (1, 3):
+        updates, state = tx.update(grads_of(value, value), state, PAIR)
+    np.testing.assert_allclose(updates["w"], -4.5)
+
+
+def test_only_a_wrapper_around_several_groups_keeps_their_members():
+    one_group = ox.partition({"all": ox.Group(optax.sgd(1.0))})
+    for inner in (optax.sgd(1.0), one_group):
+        assert jax.tree.structure(ox.skip_spikes(inner).init(PAIR).inner) == jax.tree.structure(inner.init(PAIR))
+    assert ox.skip_spikes(pair(None)).init(PAIR).inner.members == {"a": {"w": None}, "b": {"other": None}}

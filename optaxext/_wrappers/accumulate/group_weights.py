@@ -18,18 +18,29 @@ OverDevices = Callable[[jax.Array], jax.Array]
 class GroupShares(NamedTuple):
     """The part of the state that records it. It is the same on every device.
 
-    While `is_uneven` is false, every group has had the whole window, and `by_group` is not read. So a group that a
-    restore has added takes over the buffer, unless its parameters may have been frozen or inactive. Then its share is
-    0, and it starts its mean afresh.
+    While `is_uneven` is false, every group has had the whole window, so a restore may regroup the parameters freely.
+    Otherwise a group that is new, or has gained parameters, cannot know what they have had, and starts its mean afresh.
     """
 
-    is_uneven: jax.Array
+    is_uneven: jax.Array  # whether a group is frozen, or has missed a part of the open window
     by_group: dict[str, jax.Array]  # its share of the window's weight
+    sizes: dict[str, jax.Array]  # the number of parameters that had this share
 
 
 def init_group_shares(inner_state: Any) -> GroupShares | None:
     names = ["/".join(name) for name, group in groups_in(inner_state) if group is not None]
-    return GroupShares(jnp.zeros((), bool), {name: as_float(0) for name in names}) if names else None
+    if not names:
+        return None
+    sizes = {name: jnp.zeros((), jnp.int32) for name in names}
+    return GroupShares(jnp.zeros((), bool), {name: as_float(0) for name in names}, sizes)
+
+
+def _earlier_shares(stored: GroupShares, groups: ActiveGroups) -> jax.Array:
+    shares = []
+    for name, paths in groups.members.items():
+        key = "/".join(name)
+        shares.append(jnp.where(stored.sizes[key] == len(paths), stored.by_group[key], 0))
+    return jnp.where(stored.is_uneven, jnp.stack(shares), 1)
 
 
 class GroupWeights(NamedTuple):
@@ -46,10 +57,7 @@ class GroupWeights(NamedTuple):
         """Adds `batch` to the weight of each active group."""
         if not groups.members:
             return cls(groups, as_float([]), {})
-        earlier = batch.earlier_weight
-        if stored is not None:
-            earlier_shares = jnp.stack([stored.by_group["/".join(name)] for name in groups.members])
-            earlier = jnp.where(stored.is_uneven, earlier_shares, 1) * earlier
+        earlier = batch.earlier_weight * (1 if stored is None else _earlier_shares(stored, groups))
         is_active = jnp.array([groups.flag(name) for name in groups.members])
         added = jnp.where(is_active & verdict.counts, batch.weight, 0)
         # An inactive group's gradient is 0 by now, so a share of 1 clears a mean that has nothing in it yet.
@@ -79,5 +87,7 @@ class GroupWeights(NamedTuple):
         weights = over_devices(self.weights)
         shares = jnp.where(weights < total, weights / jnp.where(total > 0, total, 1), 1)
         is_uneven = is_open & (bool(self.groups.frozen) | jnp.any(shares < 1))
-        by_group = dict(zip(map("/".join, self.groups.members), jnp.where(is_uneven, shares, 0), strict=True))
-        return GroupShares(is_uneven, stored.by_group | by_group)
+        by_group, sizes = dict(stored.by_group), dict(stored.sizes)
+        for share, (name, paths) in zip(shares, self.groups.members.items(), strict=True):
+            by_group["/".join(name)], sizes["/".join(name)] = share, jnp.asarray(len(paths), jnp.int32)
+        return GroupShares(is_uneven, by_group, sizes)

@@ -97,7 +97,8 @@ class GradientDirection:
     ```
 
     Args:
-        alpha: The paper uses 1.1.
+        alpha: The paper uses 1.1. The default, chosen in the accumulation study, closes sooner: under pure noise
+            a_3 / a_2 is 0.78.
         poll: How many leaves of rank 2 or more to watch (any leaves, if there are none), drawn afresh for each window.
             None watches the whole tree as one vector.
         max_batches: The longest window.
@@ -106,7 +107,7 @@ class GradientDirection:
         seed: Of the draw.
     """
 
-    alpha: Scalar = 1.0
+    alpha: Scalar = 0.75
     poll: int | None = 8
     max_batches: int = 10
     check_every: int = 1
@@ -114,7 +115,7 @@ class GradientDirection:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        check_positive("alpha", self.alpha, hint="Pass 1.0, or the paper's 1.1.")
+        check_positive("alpha", self.alpha, hint="Pass 0.75, or the paper's 1.1.")
         if self.poll is not None:
             static_count("poll", self.poll, 1, hint="Pass None to watch the whole tree.")
         check_count("max_batches", self.max_batches, 1)

@@ -22,6 +22,7 @@ from optaxext._wrappers.partition.membership import Members
     optional=True,
     first={"*": 0},
     records=("progress/readings",),
+    expendable=("group_shares",),
     layouts=("window/rule", "progress/readings"),
     filled=("window/size",),
 )

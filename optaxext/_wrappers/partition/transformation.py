@@ -12,7 +12,6 @@ import optax
 
 from optaxext._math.control import as_flag, branch, choose
 from optaxext._math.norms import global_norm
-from optaxext._protocol.clocks import RateSource, remember_source
 from optaxext._protocol.context import Factors
 from optaxext._protocol.data_clock import DATA_CLOCKS, DataClockState, Span, add, as_weight, length_of, origin, tick
 from optaxext._protocol.descriptions import all_states, description_of, has_stepped, outermost
@@ -20,6 +19,7 @@ from optaxext._protocol.extensions import as_inner, extension_of
 from optaxext._protocol.filters import accepting_filters
 from optaxext._protocol.inputs import Inputs, value_at
 from optaxext._protocol.notes import note
+from optaxext._protocol.rate_sources import RateSource, remember_source
 from optaxext._protocol.transformation import transformation
 from optaxext._protocol.wrapping import dense_gradients, init_inner, update_inner, zero_updates
 from optaxext._tree.boxes import rebox_tree
