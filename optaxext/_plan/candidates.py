@@ -21,10 +21,11 @@ class Outline:
         largest_bytes: The size of the largest result of any matrix product.
         activation_bytes: The size of what passes between two layers.
         awaits_reduction: Whether a second backward pass would let more leaves step early.
-        can_offload: Whether the layers' inputs can wait in host memory.
+        can_offload: Whether the layers' inputs can wait in host memory, and slices would not serve better.
         has_attention: Whether any attention is fused.
         batch_size: The length of the first axis of the `batch_inputs`, or 1 if the batch may not be sliced.
         batch_inputs: The positions of the flat arguments that hold the batch.
+        has_uneven_scan: Whether nested remat would hold far less if a scan's last group could be shorter.
     """
 
     largest_bytes: int
@@ -34,19 +35,29 @@ class Outline:
     has_attention: bool = False
     batch_size: int = 1
     batch_inputs: tuple[int, ...] = ()
+    has_uneven_scan: bool = False
 
 
 def all_series(outline: Outline, fuses_attention: bool = True) -> Iterator[Sequence[Measures]]:
     """Yields lists of plans in which each should hold less than the one before. The likeliest lists come first."""
-    keeps = [Keep.ALL, None, Keep.SOME]
+    can_slice = outline.batch_size > 1 and fuses_attention
+    yield from _without_slices(Keep.ALL, outline, fuses_attention)
+    yield from _without_slices(None, outline, fuses_attention)
+    if can_slice:
+        yield _with_slices(Measures(), outline)
+        yield _with_slices(Measures(Keep.ALL), outline)
+    yield from _without_slices(Keep.SOME, outline, fuses_attention)
+    if outline.has_uneven_scan:
+        yield from _without_slices(Keep.UNEVEN, outline, fuses_attention)
     if outline.can_offload:
-        keeps.append(Keep.ON_HOST)
-    for keep in keeps:
-        for second_pass in (False, True) if outline.awaits_reduction else (False,):
-            yield _with_tiles(Measures(keep, None, second_pass, None, fuses_attention), outline)
-        if keep is None and outline.batch_size > 1 and fuses_attention:
-            yield _with_slices(Measures(), outline)
-            yield _with_slices(Measures(Keep.ALL), outline)
+        yield from _without_slices(Keep.ON_HOST, outline, fuses_attention)
+
+
+def _without_slices(keep: Keep | None, outline: Outline, fuses_attention: bool) -> Iterator[Sequence[Measures]]:
+    plan = Measures(keep, fuses_attention=fuses_attention)
+    yield _with_tiles(plan, outline)
+    if outline.awaits_reduction:
+        yield _with_tiles(dataclasses.replace(plan, second_pass=True), outline)
 
 
 def thrifty_guess(outline: Outline) -> Measures:

@@ -17,7 +17,7 @@ from optaxext._program.decisions import is_float
 from optaxext._program.graph import Graph, Op, Value
 from optaxext._program.slicing import Slicing, slicing_into
 
-_BARRIERS = ("fence", "optimization_barrier")
+_BARRIERS = ("fence", "optimization_barrier", "wait")
 _LINEAR = COPIES | {"broadcast_in_dim", "neg", "reduce_sum", "rev", "slice", "split", "unstack"}
 _JOINING = frozenset({"add", "add_any", "concatenate", "pad", "stack", "sub"})  # linear in all operands together
 _INDEXING = frozenset({"dynamic_slice", "dynamic_update_slice", "scatter-add"})  # likewise, but for their indices
@@ -110,7 +110,7 @@ def follow_batch(
 def _step(op: Op, operands: list[int | Role | None], count: int) -> Step | None:
     wanted = {place: axis for place, axis in enumerate(operands) if isinstance(axis, int)}
     if op.name in _BARRIERS:
-        return Step(operands, operands)
+        return Step(operands, operands[: len(op.outputs)])
     if not wanted and Role.TERM not in operands:
         return Step(operands, [None] * len(op.outputs))
     if op.name == "scan":

@@ -26,10 +26,15 @@ class Recomputable(NamedTuple):
 
 
 def is_tileable(op: Op) -> bool:
-    """No primitive with a side effect has a rule."""
-    return all(
-        calls.is_call(each) or (each.name in RULES and each.name not in _BOUNDARIES) for each in calls.nested_ops(op)
-    )
+    """Whether `op` may run by blocks. No primitive with a side effect has a rule.
+
+    A scan may if it has no product, as a linear recurrence over time has not. Any other one holds layers.
+    """
+    for each in calls.nested_ops(op):
+        is_recurrence = each.name == "scan" and not calls.has_product(each)
+        if not (is_recurrence or calls.is_call(each) or (each.name in RULES and each.name not in _BOUNDARIES)):
+            return False
+    return True
 
 
 def find_pinned(graph: Graph, results: Collection[Value]) -> set[Value]:
@@ -41,37 +46,55 @@ def find_recomputable(
     graph: Graph, max_bytes: float, pinned: Collection[Value], threshold: float = 0
 ) -> dict[Value, Recomputable]:
     """The values above `max_bytes`. Up to `threshold`, only the views among them."""
-    stored = set(pinned)
-    for op in reversed(graph.ops):  # what only turns into a pinned value of its size can share its buffer
-        if op.outputs and op.outputs[0] in stored and not calls.has_product(op):
-            stored.update(v for v in op.inputs if v.size == op.outputs[0].size and len(graph.users[v]) == 1)
-
+    stored = _sharing_buffers(graph, pinned)
     found: dict[Value, Recomputable] = {}
     for op in graph.ops:
-        if not op.outputs or not stored.isdisjoint(op.outputs):
+        # A scan also returns its last carry, which may have no reader.
+        results = [value for value in op.outputs if op.name != "scan" or value in graph.users]
+        if not results or not stored.isdisjoint(op.outputs):
             continue
         is_mask = _is_mask_of(op, found)
-        is_large = is_mask or all(device_bytes(value) > max_bytes for value in op.outputs)
+        is_large = is_mask or all(device_bytes(value) > max_bytes for value in results)
         if not is_large or not is_tileable(op) or runs_once(op):
             continue
-        own, size = [found[value] for value in op.inputs if value in found], op.outputs[0].size
-        is_product, widest = calls.has_product(op), max((value.size for value in op.inputs), default=0)
-        products = is_product + max((each.products for each in own), default=0)
-        arrays = [
-            v
-            for v in op.inputs
-            if v not in found and v in graph.producers and device_bytes(v) > max(max_bytes, threshold)
-        ]
-        sources = frozenset(arrays).union(*(each.sources for each in own))
-        if products > _MOST_PRODUCTS and is_product and any(v in found and v.size >= size for v in op.inputs):
+        recomputable = _recomputable(graph, op, results[0], found, max(max_bytes, threshold))
+        if recomputable is None:
             continue
-        if len(sources) > _MOST_SOURCES and any(value.size >= size for value in sources):
-            continue
-        is_view = not is_product and op.name != "gather" and size <= widest and all(each.is_view for each in own)
-        is_view_of_inputs = is_view and all(v in found or v not in graph.producers for v in op.inputs)
-        if is_mask or is_view_of_inputs or device_bytes(op.outputs[0]) > threshold:
-            found |= dict.fromkeys(op.outputs, Recomputable(products, sources, is_view))
+        is_from_inputs = all(value in found or value not in graph.producers for value in op.inputs)
+        if is_mask or (recomputable.is_view and is_from_inputs) or device_bytes(results[0]) > threshold:
+            found |= dict.fromkeys(op.outputs, recomputable)
     return found
+
+
+def _sharing_buffers(graph: Graph, pinned: Collection[Value]) -> set[Value]:
+    """Returns `pinned` with the values that only turn into one of them, and so can share its buffer."""
+    stored = set(pinned)
+    for op in reversed(graph.ops):
+        if op.outputs and op.outputs[0] in stored and not calls.has_product(op):
+            for value in op.inputs:
+                if value.size == op.outputs[0].size and len(graph.users[value]) == 1:
+                    stored.add(value)
+    return stored
+
+
+def _recomputable(
+    graph: Graph, op: Op, result: Value, found: Mapping[Value, Recomputable], large_bytes: float
+) -> Recomputable | None:
+    """Says what it takes to compute a `result` of `op` again. None if storing it is the better choice."""
+    earlier = [found[value] for value in op.inputs if value in found]
+    is_costly = calls.has_product(op) or op.name == "scan"
+    products = max((each.products for each in earlier), default=0) + (1 if is_costly else 0)
+    stored = [value for value in op.inputs if value not in found and value in graph.producers]
+    sources = frozenset(value for value in stored if device_bytes(value) > large_bytes)
+    sources = sources.union(*(each.sources for each in earlier))
+
+    reads_as_large = any(value in found and value.size >= result.size for value in op.inputs)
+    if products > _MOST_PRODUCTS and is_costly and reads_as_large:
+        return None
+    if len(sources) > _MOST_SOURCES and any(value.size >= result.size for value in sources):
+        return None
+    expands = op.name == "gather" or result.size > max((value.size for value in op.inputs), default=0)
+    return Recomputable(products, sources, not is_costly and not expands and all(each.is_view for each in earlier))
 
 
 def _is_mask_of(op: Op, found: Mapping[Value, Recomputable]) -> bool:

@@ -1,6 +1,5 @@
 """Which leaves are stacks of layers, and how the model takes the layers from them."""
 
-import collections
 import dataclasses
 import enum
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -8,6 +7,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from optaxext._program import calls
 from optaxext._program.axis_rules import COPIES, ELEMENTWISE
 from optaxext._program.graph import Graph, Op, Value
+from optaxext._program.layers import find_activations
+from optaxext._program.marks import Label
 from optaxext._program.slicing import slicing_into
 
 _REARRANGING = ELEMENTWISE | COPIES | {"concatenate", "dynamic_slice", "pad", "rev", "slice", "split", "unstack"}
@@ -21,24 +22,15 @@ class Access(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Stack:
-    """`hidden_in` names the primitive around the loop over the layers, where no update can go."""
+    """A leaf that holds several layers along an `axis`.
+
+    `hidden_in` names the primitive around the loop over the layers, if there is one. No update can go there.
+    """
 
     layers: int
     axis: int
     access: Access = Access.SCANNED
     hidden_in: str | None = None
-
-
-def find_activations(graph: Graph, data: Iterable[Value], known: Iterable[Value] = ()) -> set[Value]:
-    """The arrays made by a product or a lookup with `data`, or from `known` ones, and what is made of those."""
-    varying, activations = graph.descendants(data), set(known)
-    for op in graph.ops:
-        if varying.isdisjoint(op.inputs):
-            continue
-        is_origin = op.name == "gather" or calls.has_product(op)
-        largest = max((value.size for value in op.inputs if value in activations), default=0)
-        activations.update(value for value in op.outputs if value.size > 1 and (is_origin or value.size <= largest))
-    return activations
 
 
 def find_stacks(graph: Graph, params: Mapping[str, Value], data: Collection[Value]) -> dict[str, Stack]:
@@ -62,33 +54,46 @@ def _read_by_loops(graph: Graph, data: set[Value], activations: set[Value]) -> d
 
     for op in reversed(graph.ops):
         for value in op.outputs:
-            add(_traced_back(op, value, found[value]) if value in found else ())
+            if value in found:
+                add(_traced_back(op, value, found[value]))
+        if _loops_over_tiles(graph, op):
+            continue
         add(_read_inside(op, varying, activations))
         if op.name == "scan" and op.params["length"] > 1:
-            scanned = dict.fromkeys(calls.scanned_inputs(op), Stack(op.params["length"], 0))
-            found |= {
-                value: stack for value, stack in scanned.items() if value not in activations and value not in found
-            }
+            add((value, Stack(op.params["length"], 0)) for value in calls.scanned_inputs(op))
     return found
 
 
+def _loops_over_tiles(graph: Graph, op: Op) -> bool:
+    """Such a loop takes blocks of any array by index, and none of them is a layer."""
+    makers = [graph.producers.get(value) for value in op.inputs] if op.name == "scan" else []
+    return any(maker is not None and maker.label is Label.TILE_STARTS for maker in makers)
+
+
 def _traced_back(op: Op, value: Value, stack: Stack) -> Iterator[tuple[Value, Stack]]:
+    """Yields the operands of `op` that hold the layers of its result `value`."""
     if op.name == "fence":
         yield op.inputs[op.outputs.index(value)], stack
-    elif stack.access is not Access.REARRANGED and (
-        slicing := slicing_into(op, {op.values.index(value): stack.axis}, stack.layers)
-    ):
-        operands = [(each, slicing.axes[place]) for place, each in enumerate(op.inputs) if place in slicing.axes]
-        yield from ((each, dataclasses.replace(stack, axis=axis)) for each, axis in operands)
+        return
+    slicing = None
+    if stack.access is not Access.REARRANGED:
+        slicing = slicing_into(op, {op.values.index(value): stack.axis}, stack.layers)
+    if slicing is not None:
+        for place, operand in enumerate(op.inputs):
+            if place in slicing.axes:
+                yield operand, dataclasses.replace(stack, axis=slicing.axes[place])
     elif op.name in _REARRANGING:
         access = Access.REARRANGED if stack.access is Access.SCANNED else stack.access
-        yield from ((each, dataclasses.replace(stack, axis=0, access=access)) for each in op.inputs if each.size > 1)
+        for operand in op.inputs:
+            if operand.size > 1:
+                yield operand, dataclasses.replace(stack, axis=0, access=access)
 
 
 def _read_inside(op: Op, varying: set[Value], activations: set[Value]) -> Iterator[tuple[Value, Stack]]:
-    """The operands that a program of `op` scans or indexes. Those that `op` scans itself are blocks of layers."""
-    has_loop = any(each.name in ("scan", "while") for each in calls.nested_ops(op))
-    for at, program in enumerate(calls.programs(op) if has_loop else ()):
+    """Yields the operands that a program of `op` scans or indexes. Those that `op` scans are blocks of layers."""
+    if not any(each.name in ("scan", "while") for each in calls.nested_ops(op)):
+        return
+    for at, program in enumerate(calls.programs(op)):
         operands = [op.inputs[place] for place in calls.operand_places(op, at)]
         program = program.expanded(calls.inlined)
         pairs = list(zip(program.inputs, operands, strict=True))
@@ -105,39 +110,53 @@ def _read_inside(op: Op, varying: set[Value], activations: set[Value]) -> Iterat
 def _indexed(
     graph: Graph, arrays: Iterable[Value], activations: set[Value], in_loop: bool = False
 ) -> dict[Value, Stack]:
-    """Those of `arrays` from which layers are taken by index: in a loop, or one after the other.
+    """Finds those of `arrays` from which layers are taken by index: in a loop, or one after the other."""
+    stacks, rows = _taken_by_index(graph, arrays)
+    layered = _used_as_layers(graph, rows, in_loop) if rows else set()
+    # Biases and scales take no part in a product, but lie beside the matrices that do.
+    counts = {stacks[array].layers for array in layered if len(array.shape) > 2}
+    return {array: stack for array, stack in stacks.items() if stack.layers in counts and array not in activations}
+
+
+def _taken_by_index(graph: Graph, arrays: Iterable[Value]) -> tuple[dict[Value, Stack], dict[Value, Value]]:
+    """Returns the `arrays` of which single rows are taken, and for each such row and its copies, the array."""
+    wholes = {array: array for array in arrays}
+    stacks: dict[Value, Stack] = {}
+    rows: dict[Value, Value] = {}
+    for op in graph.ops:
+        first = op.inputs[0] if op.inputs else None
+        if first in wholes and (axis := _index_axis(op)) is not None:
+            stacks[wholes[first]] = Stack(first.shape[axis], axis, Access.INDEXED)
+            rows |= dict.fromkeys(op.outputs, wholes[first])
+        elif op.name == "fence" or op.name in COPIES:
+            for old, new in zip(op.inputs, op.outputs, strict=False):
+                if old in wholes:
+                    wholes[new] = wholes[old]
+                if old in rows:
+                    rows[new] = rows[old]
+    return stacks, rows
+
+
+def _used_as_layers(graph: Graph, rows: Mapping[Value, Value], in_loop: bool) -> set[Value]:
+    """Finds the arrays of which one row meets, in a product, what an earlier row has made. In a loop any product does.
 
     The halves of a gated layer's `kernel[0]` and `kernel[1]` are no layers, since neither reads what the other gives.
     """
-    arrays = list(arrays)
-    origins = {value: at for at, value in enumerate(arrays)}
-    pieces: dict[Value, int] = {}
-    stacks: dict[int, Stack] = {}
-    seen: dict[Value, int] = collections.defaultdict(int)  # the arrays whose pieces a value is made of, as bits
-    confirmed = set[int]()
+    made_with: dict[Value, frozenset[Value]] = {}  # the arrays whose rows have gone into a value by a product
+    layered = set[Value]()
     for op in graph.ops:
-        first, earlier = op.inputs[0] if op.inputs else None, 0
-        if first in origins and (axis := _index_axis(op)) is not None:
-            stacks[origins[first]] = Stack(first.shape[axis], axis, Access.INDEXED)
-            pieces |= dict.fromkeys(op.outputs, origins[first])
-        elif op.name == "fence" or op.name in COPIES:
-            for table in (origins, pieces):
-                table |= {new: table[old] for old, new in zip(op.inputs, op.outputs, strict=False) if old in table}
-        own = [pieces[value] for value in op.inputs if value in pieces]
-        for value in op.inputs if stacks else ():
-            earlier |= seen[value] if value not in pieces else 0
-        if own and calls.has_product(op):
-            confirmed.update(at for at in own if in_loop or earlier >> at & 1)
-            earlier |= sum(1 << at for at in set(own))
-        seen |= dict.fromkeys(op.outputs, earlier) if earlier else {}
-    # Biases and scales take no part in a product, but lie beside the matrices that do.
-    counts = {stacks[at].layers for at in confirmed if len(arrays[at].shape) > 2}
-    return {
-        arrays[at]: stack for at, stack in stacks.items() if stack.layers in counts and arrays[at] not in activations
-    }
+        earlier = frozenset[Value]().union(*(made_with.get(value, ()) for value in op.inputs if value not in rows))
+        arrays = {rows[value] for value in op.inputs if value in rows}
+        if arrays and calls.has_product(op):
+            layered |= arrays if in_loop else arrays & earlier
+            earlier |= arrays
+        if earlier:
+            made_with |= dict.fromkeys(op.outputs, earlier)
+    return layered
 
 
 def _index_axis(op: Op) -> int | None:
+    """The axis along which `op` takes single rows, if it does."""
     if op.name == "unstack":
         return int(op.params["axis"])
     if op.name not in ("slice", "dynamic_slice", "split"):

@@ -59,6 +59,12 @@ def slice_batch(model: Graph, slices: Slices) -> Graph:
     return _replaced(rest, second, [*loop, *_loop(rest, second, slices.count, second.late)])
 
 
+def sliced_flops(model: Graph, slices: Slices) -> int:
+    """The arithmetic of the products that a first loop over these slices would hold."""
+    split = follow_batch(model, slices.count, {}, dict.fromkeys((model.inputs[at] for at in slices.inputs), 0))
+    return sum(map(product_flops, split.steps))
+
+
 def _without_results(ops: Sequence[Op], taken: set[Value]) -> list[Op]:
     """`ops`, making other values in place of those that are `taken` from a loop."""
     return [op.on(op.inputs, [value.fresh() if value in taken else value for value in op.outputs]) for op in ops]

@@ -26,7 +26,7 @@ from optaxext._program import calls
 from optaxext._program.blocks import Block
 from optaxext._program.derived import Derived
 from optaxext._program.graph import Graph, Op, Value
-from optaxext._program.slicing import block_source, run_block
+from optaxext._program.slicing import Slicing, block_source, run_block
 from optaxext._rewrite.xla import in_place
 from optaxext._rewrite.xla.waiting import wait_op
 
@@ -166,7 +166,7 @@ class _Rows:
 
     derived: Derived
     length: int
-    steps: dict[tuple[Value, int], Any] = dataclasses.field(default_factory=dict)
+    steps: dict[tuple[Value, int], tuple[Op, Slicing] | None] = dataclasses.field(default_factory=dict)
     whole: dict[Value, None] = dataclasses.field(default_factory=dict)
     scanned: dict[Value, None] = dataclasses.field(default_factory=dict)
 
@@ -177,7 +177,7 @@ class _Rows:
         if (value, axis) in self.steps:
             return
         maker = self.derived.maker(value)
-        step = self.steps[value, axis] = maker and block_source(maker, value, axis, self.length)
+        step = self.steps[value, axis] = None if maker is None else block_source(maker, value, axis, self.length)
         if step is not None:
             op, slicing = step
             for place, operand in enumerate(op.inputs):

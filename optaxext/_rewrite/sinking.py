@@ -11,8 +11,8 @@ from optaxext._program import calls
 from optaxext._program.decisions import find_mixing, find_unsteady, is_decision, runs_once
 from optaxext._program.gradients import PASS_START
 from optaxext._program.graph import Graph, Op, Value, fence
+from optaxext._program.layers import find_activations
 from optaxext._program.slicing import Slicing, block_source, slicing_into
-from optaxext._program.stacks import find_activations
 from optaxext._rewrite.loops import Loop, Moved, Region, scans_arrays
 from optaxext._rewrite.xla.waiting import wait_op
 

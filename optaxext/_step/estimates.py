@@ -23,12 +23,14 @@ from optaxext._program.costs import constant_bytes, device_bytes, memory_profile
 from optaxext._program.graph import Graph, Op, Value
 from optaxext._program.miscompiles import can_offload_residuals
 from optaxext._program.work import Work, total_work, work_by_op
-from optaxext._rewrite.batch_slices import CannotSlice
+from optaxext._rewrite.batch_slices import CannotSlice, Slices
 from optaxext._rewrite.keepable import Keepable, labels_in
 from optaxext._rewrite.kept_gradients import find_skippable
+from optaxext._rewrite.nested_scans import has_uneven_scan
 from optaxext._rewrite.partly_kept import splittable
 from optaxext._rewrite.remat import Keep
 from optaxext._rewrite.tile_loops import warn_of_failure
+from optaxext._step.batches import find_batch
 from optaxext._step.halves import trace_model
 from optaxext._step.passes import before_differentiation, prepare_model
 from optaxext._step.pipeline import Outcome
@@ -37,6 +39,7 @@ from optaxext._step.tracing import Call
 from optaxext._step.whole_step import gradient_exchange, prices_for, shard_bytes, step_peak, step_seconds
 
 _REMAT_SURCHARGE = 1.03  # its barriers keep XLA from fusing, so a model as written wins a tie
+_FEW_LAYERS = 4  # weights that are no larger than the inputs of so many layers count as small
 _STACK_PASSES = 3  # a scan copies a kept value into its stack and out again, and XLA fuses some of that
 
 
@@ -149,15 +152,21 @@ class Estimates:
         results = [op.outputs[0] for op in products]
         own = [value for value in results if tuple(sorted(value.shape)) not in shapes]
         sizes = collections.Counter(map(device_bytes, own or results))
-        batch_size, batch_inputs = _find_batch(call)
+        batch_size, batch_inputs = find_batch(call, plain)
+        has_small_weights = sum(self._leaf_bytes.values()) <= _FEW_LAYERS * _activation_bytes(sizes)
+        can_offload = can_offload_residuals(call.device.platform)
+        # With small weights, slices save what offloading does, and need neither the host's memory nor its link.
+        if can_offload and has_small_weights and self._can_slice(Slices(batch_size, batch_inputs)):
+            can_offload = False
         return Outline(
             largest_bytes=max(sizes, default=0),
             activation_bytes=_activation_bytes(sizes),
             awaits_reduction=Late.GLOBAL_REDUCTION in self._late.values(),
-            can_offload=can_offload_residuals(call.device.platform),
+            can_offload=can_offload,
             has_attention=call.attention_device is not None and any(op.name in calls.ATTENTION for op in products),
             batch_size=batch_size,
             batch_inputs=batch_inputs,
+            has_uneven_scan=call.options.in_backward is not True and has_uneven_scan(plain),
         )
 
     def model(self, measures: Measures) -> Graph | None:
@@ -171,6 +180,9 @@ class Estimates:
         """The values that remat computes again, each with the number of iterations of the loops around it."""
         model = self.model(_whole(measures)) if measures.remat in (Keep.ALL, Keep.ON_HOST) else None
         return [] if model is None else [pair for op in _backward_ops(model) for pair in labels_in(op)]
+
+    def _can_slice(self, slices: Slices) -> bool:
+        return slices.count > 1 and self.model(Measures(Keep.ALL, slices=slices)) is not None
 
     def _required(self, measures: Measures) -> Graph:
         return self.model(measures) or without_calls(self._trace(measures))
@@ -300,19 +312,3 @@ def _stored_sizes(model: Graph) -> Iterator[tuple[int, int]]:
             yield device_bytes(value), op.params["length"]
         elif op.name in calls.PRODUCTS or any(user.name == "fence" for user in model.users[value]):
             yield device_bytes(value), 1
-
-
-def _find_batch(call: Call) -> tuple[int, tuple[int, ...]]:
-    """The batch is in the arguments all of whose arrays have one length, which rules out a frozen model."""
-    leaves = jax.tree.leaves(call.traced)
-    if call.options.in_backward is True or any(not jax.typeof(leaf).sharding.mesh.size <= 1 for leaf in leaves):
-        return 1, ()
-    position, found = len(jax.tree.leaves(call.traced[:2])), dict[int, list[int]]()
-    for argument in (*call.traced[2], *(value for _, value in sorted(call.traced[3].items()))):
-        shapes = [jax.typeof(leaf).shape for leaf in jax.tree.leaves(argument)]
-        if len(lengths := {shape[0] for shape in shapes if shape}) == 1:
-            found.setdefault(lengths.pop(), []).extend(position + at for at, shape in enumerate(shapes) if shape)
-        position += len(shapes)
-    # An old-style random key has the length 2 too, so the larger arrays decide.
-    size = max(found, key=lambda size: sum(jax.typeof(leaves[at]).size for at in found[size]), default=1)
-    return size, tuple(found.get(size, ()))

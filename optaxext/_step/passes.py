@@ -21,6 +21,7 @@ from optaxext._rewrite.loop_fusion import fuse_loops
 from optaxext._rewrite.partly_kept import keep_for_last_layers
 from optaxext._rewrite.remat import remat_graph
 from optaxext._rewrite.residuals import drop_stored_weights
+from optaxext._rewrite.shared_values import unshare_large_values
 from optaxext._rewrite.tied_gradients import defer_early_terms
 from optaxext._rewrite.tiled_call import call_tiled
 from optaxext._rewrite.tiles import inline_calls, tile_graph
@@ -69,6 +70,7 @@ def _slice_batch(model: Graph, context: Context) -> Graph:
 
 
 BEFORE_DIFFERENTIATION: list[tuple[str, Pass]] = [
+    ("unshare large values", lambda loss, context: unshare_large_values(loss, context.weights)),
     ("remat", _remat),
     ("keep only small residuals", _keep_only_small_residuals),
 ]

@@ -122,6 +122,7 @@ def test_the_compiler_does_not_fold_a_closed_over_base_into_matrices(loop):
 
 FREEZERS = {
     "partition": ox.partition({"adapters": ox.Group(SGD, "adapters/**"), "base": ox.Group(None)}),
+    "zeros in a group": ox.partition({"a": ox.Group(SGD, "adapters/**"), "base": ox.Group(optax.set_to_zero())}),
     "masked": optax.chain(optax.masked(optax.set_to_zero(), {"adapters": False, "base": True}), SGD),
     "optax.partition": optax.partition({0: SGD, 1: optax.set_to_zero()}, {"adapters": 0, "base": 1}),
 }
