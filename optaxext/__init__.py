@@ -31,8 +31,8 @@ from optaxext._optimizers.half_life import half_life
 from optaxext._optimizers.normuon import normuon
 from optaxext._optimizers.sinkgd import sinkgd
 from optaxext._roles.infer import infer_axes
+from optaxext._step.refusal import MemoryLimitError
 from optaxext._step.report import StepReport, describe_step
-from optaxext._step.step import MemoryLimitError
 from optaxext._step.train_step import train_step
 from optaxext._step.transforms import fuse_attention, remat_layers, tile
 from optaxext._tree.axes import Axes, matrices

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -78,7 +79,10 @@ class _State(NamedTuple):
 
 
 class _ModuleStep(Adapter):
-    """Arrays travel in flat containers, which JAX takes apart much faster than it does NNX's."""
+    """Runs a functional step on the objects' arrays, and writes its results back to them.
+
+    The arrays travel in flat containers, which JAX takes apart much faster than it does NNX's.
+    """
 
     def __init__(self, loss_fn: Callable[..., Any], options: Mapping[str, Any]) -> None:
         self._checked = functional.train_step(loss_fn, optax.identity(), **options).options  # type: ignore[attr-defined]
@@ -113,25 +117,24 @@ class _ModuleStep(Adapter):
                 f"The step takes (model, optimizer, *args), got a {type(model).__name__} and a "
                 f"{type(optimizer).__name__}. Pass an nnx.Module and nnx.Optimizer(model, tx, wrt=nnx.Param)."
             )
-        objects = [model]
-
-        def taken_out(node: Any) -> Any:
-            if not is_object(node):
-                return node
-            objects.append(node)
-            return _Place(len(objects) - 1)
-
-        if any(map(is_object, jax.tree.leaves((args, extra), is_object))):
-            args, extra = jax.tree.map(taken_out, (args, extra), is_leaf=is_object)
+        objects, args, extra = _take_out_objects(model, args, extra)
         own = _Objects.of(objects, optimizer)
-        key = own.graph, own.state_structure, optimizer.tx, tuple(own.trained)
-        if (step := next((step for known, step in reversed(self._steps) if known == key), None)) is None:
-            self._steps.append((key, step := self._built(own, optimizer)))
         values = [_value(node) for node in own.variables]
-        params, places = {name: values[at] for name, at in own.trained.items()}, set(own.trained.values())
-        others = {at: value for at, value in enumerate(values) if at not in places}
+        params = {name: values[at] for name, at in own.trained.items()}
+        trained_places = set(own.trained.values())
+        others = {at: value for at, value in enumerate(values) if at not in trained_places}
         state = _value(optimizer.step), [_value(slot) for slot in own.slots]
-        return StepCall(step, params, state, args, {**extra, _OTHERS: others}), own
+        return StepCall(self._step_for(own, optimizer), params, state, args, {**extra, _OTHERS: others}), own
+
+    def _step_for(self, own: "_Objects", optimizer: Any) -> Any:
+        """Returns the functional step for objects of this structure, and builds it the first time."""
+        key = own.graph, own.state_structure, optimizer.tx, tuple(own.trained)
+        for known, step in reversed(self._steps):
+            if known == key:
+                return step
+        step = self._built(own, optimizer)
+        self._steps.append((key, step))
+        return step
 
     def _built(self, own: "_Objects", optimizer: Any) -> Any:
         if not own.trained:
@@ -159,6 +162,30 @@ class _Place:
     index: int
 
 
+def _take_out_objects(model: Any, args: Any, keywords: Any) -> tuple[list[Any], Any, Any]:
+    """Returns the model and the NNX objects among the arguments, and the arguments with a `_Place` for each."""
+    objects = [model]
+
+    def take_out(node: Any) -> Any:
+        if not is_object(node):
+            return node
+        objects.append(node)
+        return _Place(len(objects) - 1)
+
+    if any(map(is_object, jax.tree.leaves((args, keywords), is_object))):
+        args, keywords = jax.tree.map(take_out, (args, keywords), is_leaf=is_object)
+    return objects, args, keywords
+
+
+def _put_back_objects(objects: Sequence[Any], arguments: Any) -> Any:
+    def is_place(node: Any) -> bool:
+        return isinstance(node, _Place)
+
+    if len(objects) == 1:  # there is only the model
+        return arguments
+    return jax.tree.map(lambda node: objects[node.index] if is_place(node) else node, arguments, is_leaf=is_place)
+
+
 class _Objects(NamedTuple):
     """The model and any other NNX objects, taken apart together. `variables` are their own, and may be bare arrays."""
 
@@ -174,18 +201,17 @@ class _Objects(NamedTuple):
     def of(cls, objects: list[Any], optimizer: Any) -> "_Objects":
         graph, flat = nnx.graph.flatten(objects, graph=True)
         is_trained = nnx.filterlib.to_predicate(optimizer.wrt)
-        trained = {
-            "/".join(map(str, path[1:])): at
-            for at, (path, node) in enumerate(flat)
-            if path[0] == 0 and _is_variable(node) and is_trained(path[1:], node)
-        }
-        return cls(
-            objects, graph, flat.paths, flat.leaves, trained, *jax.tree.flatten(optimizer.opt_state, _is_variable)
-        )
+        trained = {}
+        for at, ((index, *path), node) in enumerate(flat):
+            is_in_model = index == 0
+            if is_in_model and _is_variable(node) and is_trained(tuple(path), node):
+                trained["/".join(map(str, path))] = at
+        slots, state_structure = jax.tree.flatten(optimizer.opt_state, _is_variable)
+        return cls(objects, graph, flat.paths, flat.leaves, trained, slots, state_structure)
 
 
 class _Layout(NamedTuple):
-    """The same without any array. `boxes` has an empty variable, or None, at each place."""
+    """The structure of `_Objects`, without any array. `boxes` has an empty variable, or None, at each place."""
 
     graph: Any
     paths: Sequence[tuple[Any, ...]]
@@ -196,14 +222,16 @@ class _Layout(NamedTuple):
         return value if self.boxes[at] is None else self.boxes[at].replace(value)
 
     def state(self, params: Mapping[str, Any], is_boxed: bool = False) -> Any:
-        """As `nnx.Optimizer` shows them: in their variables to `init`, and bare to `update`."""
-        pairs = ((at, params[name]) for name, at in self.trained.items())
-        return nnx.from_flat_state(
-            [(self.paths[at][1:], self.boxed(at, own) if is_boxed else own) for at, own in pairs]
-        )
+        """Nests `params` as `nnx.Optimizer` does. It shows them in their variables to `init`, and bare to `update`."""
+        nodes = []
+        for name, at in self.trained.items():
+            node = self.boxed(at, params[name]) if is_boxed else params[name]
+            nodes.append((self.paths[at][1:], node))
+        return nnx.from_flat_state(nodes)
 
 
 def _stateless(options: Options, layout: _Layout) -> Callable[..., Any]:
+    """Turns the user's loss into a pure function of flat parameters, whose auxiliary result has its `_Changes`."""
     loss_fn = options.loss_fn
     places = {path: at for at, path in enumerate(layout.paths)}
 
@@ -215,12 +243,7 @@ def _stateless(options: Options, layout: _Layout) -> Callable[..., Any]:
         def run(values: Mapping[int, Any]) -> tuple[Any, _Changes]:
             nodes = [(path, layout.boxed(at, values[at])) for path, at in places.items()]
             objects = nnx.merge(layout.graph, nnx.from_flat_state(nodes))
-            filled = lambda node: objects[node.index] if isinstance(node, _Place) else node  # noqa: E731
-            own_args, own_keywords = (
-                (args, keywords)
-                if len(objects) == 1
-                else jax.tree.map(filled, (args, keywords), is_leaf=lambda node: isinstance(node, _Place))
-            )
+            own_args, own_keywords = _put_back_objects(objects, (args, keywords))
             output, changes = loss_fn(objects[0], *own_args, **own_keywords), _Changes({}, [])
             for path, node in nnx.graph.flatten(objects, graph=True)[1]:
                 if path in places and _is_variable(node):
@@ -247,7 +270,7 @@ def _stateless(options: Options, layout: _Layout) -> Callable[..., Any]:
 
 
 def _unspoiled(box: Any, old: Any, new: Any, loss: jax.Array) -> Any:
-    """A variable's value after the step. One bad batch would leave a running mean NaN for ever.
+    """Returns a variable's new value, or the old one after a bad batch, which would leave a running mean NaN for ever.
 
     Metrics must show a NaN, and integers are counters, which go on.
     """
@@ -259,7 +282,7 @@ def _unspoiled(box: Any, old: Any, new: Any, loss: jax.Array) -> Any:
 
 
 def _changed(graph: Graph, arguments: Any, results: Any) -> list[int]:
-    """The places of the variables with new values. NNX's own transforms write all of them back, changed or not."""
+    """Returns the places of the variables with new values. NNX's transforms write all back, changed or not."""
     flat = Flat.of(graph)
     before, (_, after) = jax.tree.unflatten(arguments, graph.inputs), jax.tree.unflatten(results, flat.graph.results)
 
@@ -271,18 +294,18 @@ def _changed(graph: Graph, arguments: Any, results: Any) -> list[int]:
 
 
 def _on_flat(tx: Any, layout: _Layout, structure: Any) -> optax.GradientTransformationExtraArgs:
-    """`tx` on parameters by path, with the optimizer's step count beside its state, in any container of its arrays."""
+    """Adapts `tx` to a flat dict of parameters. Its state, nested or as a list of arrays, gains the step count."""
     inner = as_transformation("The optimizer's tx", tx)
 
     def update(grads: Any, state: Any, params: Any, **extra: Any) -> tuple[Any, Any]:
         count, slots = state
         whole = jax.tree.unflatten(structure, jax.tree.leaves(slots))
         updates, new = inner.update(layout.state(grads), whole, layout.state(params), **extra)
-        by_path = {
-            name: functools.reduce(lambda node, key: node[key], layout.paths[at][1:], updates)
-            for name, at in layout.trained.items()
-        }
-        return by_path, _State(count + 1, jax.tree.unflatten(jax.tree.structure(slots), jax.tree.leaves(new)))
+        by_path = {}
+        for name, at in layout.trained.items():
+            by_path[name] = functools.reduce(operator.getitem, layout.paths[at][1:], updates)
+        new_slots = jax.tree.unflatten(jax.tree.structure(slots), jax.tree.leaves(new))
+        return by_path, _State(count + 1, new_slots)
 
     return optax.GradientTransformationExtraArgs(
         lambda params: _State(0, inner.init(layout.state(params, is_boxed=True))), update
@@ -290,12 +313,18 @@ def _on_flat(tx: Any, layout: _Layout, structure: Any) -> optax.GradientTransfor
 
 
 def _flat_shardings(shardings: Any, trained: Mapping[str, int]) -> Any:
+    """Lays the user's `out_shardings` out as the functional step's results are."""
+
     def is_single(node: Any) -> bool:
         return node is None or isinstance(node, jax.sharding.Sharding | jax.P)
 
     params, state, output = [shardings] * 3 if is_single(shardings) else shardings
-    params = params if is_single(params) else dict(zip(trained, jax.tree.leaves(params), strict=True))
-    return params, (None, state if is_single(state) else jax.tree.leaves(state)), (None, (output, None))
+    if not is_single(params):
+        params = dict(zip(trained, jax.tree.leaves(params), strict=True))
+    if not is_single(state):
+        state = jax.tree.leaves(state)
+    count = loss = changes = None  # JAX chooses these
+    return params, (count, state), (loss, (output, changes))
 
 
 def _is_variable(node: Any) -> bool:

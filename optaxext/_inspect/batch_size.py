@@ -8,7 +8,8 @@ from typing import Any
 import jax
 
 from optaxext._program.costs import lowered_bytes, traced_bytes
-from optaxext._step.step import MemoryLimitError, TrainStep
+from optaxext._step.refusal import MemoryLimitError
+from optaxext._step.step import TrainStep
 from optaxext._tree.checks import check_count, check_positive, check_range, is_traced
 from optaxext._tree.sizes import as_bytes
 
@@ -181,7 +182,7 @@ def largest_batch(
 
 
 def _last_near(fits: Callable[[int], bool], low: int) -> int:
-    """`low` fits, and the answer is seldom far above it."""
+    """Finds the last size that fits, searching up from `low`, which fits and is seldom far below it."""
     gap = 1
     while fits(low + gap):
         low, gap = low + gap, 2 * gap
@@ -189,7 +190,11 @@ def _last_near(fits: Callable[[int], bool], low: int) -> int:
 
 
 def _last_that_fits(need: Callable[[int], float], least: float, limit: float) -> int:
-    """Memory is nearly linear in the batch, so a line through two probes finds the answer in a few compiles."""
+    """Finds the last size whose need is within the limit. `least` is the need of size 1.
+
+    Memory is nearly linear in the batch, so a line through two probes finds the answer in a few compiles. `low` is the
+    largest size that is known to fit, and `high` the smallest that is known not to.
+    """
     needs, low, high = {1: least}, 1, math.inf
     while high - low > 1:
         if low >= _FLAT_UNITS and needs[low] == least:
@@ -202,7 +207,7 @@ def _last_that_fits(need: Callable[[int], float], least: float, limit: float) ->
             # Where the line keeps falling short, doubling bounds the number of compiles.
             floor = low + 1 if len(needs) < 8 else 2 * low
             probe = int(min(max(guess, floor), low * _MOST_GROWTH))
-        elif low <= guess < high + 1 and len(needs) % 4:
+        elif low <= guess < high + 1 and len(needs) % 4 != 0:  # every fourth probe bisects, in case the line misleads
             probe = int(min(max(guess, low + 1), high - 1))
         else:
             probe = int(low + high) // 2
@@ -212,7 +217,7 @@ def _last_that_fits(need: Callable[[int], float], least: float, limit: float) ->
 
 
 def _crossing(needs: dict[int, float], limit: float) -> float:
-    """Where the line through the latest two probes meets the limit, or infinity if there is no such line."""
+    """Returns where the line through the latest two probes meets the limit, or infinity if it never does."""
     if len(needs) < 2:
         return math.inf
     (before, need_before), (last, need_last) = list(needs.items())[-2:]

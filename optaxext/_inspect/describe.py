@@ -71,10 +71,12 @@ def _leaf_report(
     def noted(topic: str) -> Any:
         return notes.get(topic, {}).get(path)
 
-    layout = noted("layout")
-    parts = noted("parts") or ([] if layout is None else [(param.shape, layout)])
-    first = jax.ShapeDtypeStruct(parts[0][0], param.dtype) if noted("parts") else param
-    choice = choose(first, layout, is_partitioned=is_partitioned) if noted("backend") == "pallas" else Choice()
+    layout, parts, first_part = noted("layout"), noted("parts"), param
+    if parts:  # each is a shape and its layout
+        first_part = jax.ShapeDtypeStruct(parts[0][0], param.dtype)
+    else:
+        parts = [] if layout is None else [(param.shape, layout)]
+    choice = choose(first_part, layout, is_partitioned=is_partitioned) if noted("backend") == "pallas" else Choice()
     return LeafReport(
         path=path,
         shape=param.shape,

@@ -12,7 +12,7 @@ Numbers = tuple[str, ...]
 
 
 def fold_paths(kinds: Mapping[str, Hashable]) -> dict[str, list[str]]:
-    """The paths that each folded name stands for, in natural order. Only paths of one kind are folded together."""
+    """Returns the paths that each folded name stands for, in natural order. Only paths of one kind are folded."""
     alike: dict[Hashable, dict[Numbers, str]] = collections.defaultdict(dict)
     for path in sorted(kinds, key=_natural_order):
         parts = _NUMBER.split(path)
@@ -33,11 +33,12 @@ def _natural_order(path: str) -> list[tuple[int, str]]:
 
 
 def _choices(block: Sequence[Numbers]) -> list[list[str]]:
+    """Returns the numbers that occur at each place."""
     return [sorted(set(column), key=int) for column in zip(*block, strict=True)]
 
 
 def _blocks(members: Sequence[Numbers]) -> Iterator[Sequence[Numbers]]:
-    """Sets that hold every combination of their numbers, so that a folded name claims no path that is not there."""
+    """Splits `members` into sets with every combination of their numbers, so that a name claims no missing path."""
     choices = _choices(members)
     if math.prod(map(len, choices)) == len(members):
         yield members
@@ -54,11 +55,15 @@ def _blocks(members: Sequence[Numbers]) -> Iterator[Sequence[Numbers]]:
 
 
 def _show_numbers(numbers: Sequence[str]) -> str:
+    """Writes sorted numbers briefly, as in "{0..7,9}" or "{0,2,..,30}"."""
     if len(numbers) == 1:
         return numbers[0]
     steps = {int(after) - int(before) for before, after in itertools.pairwise(numbers)}
     if len(numbers) > 3 and len(steps) == 1 and steps != {1}:
         return f"{{{numbers[0]},{numbers[1]},..,{numbers[-1]}}}"
-    grouped = itertools.groupby(enumerate(numbers), key=lambda pair: int(pair[1]) - pair[0])
-    runs = [[number for _, number in run] for _, run in grouped]
+    runs = [[numbers[0]]]
+    for before, number in itertools.pairwise(numbers):
+        if int(number) != int(before) + 1:
+            runs.append([])
+        runs[-1].append(number)
     return "{" + ",".join(f"{run[0]}..{run[-1]}" if len(run) > 2 else ",".join(run) for run in runs) + "}"

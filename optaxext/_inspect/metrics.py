@@ -67,35 +67,35 @@ def _collect(entries: Iterable[tuple[str, jax.Array]]) -> dict[str, jax.Array]:
 
 
 def _rates(tree: Any) -> Entries:
-    """The name is empty outside any partition."""
+    """Yields each group's name and rate. The name is empty outside any partition."""
     for state in outermost(tree):
-        description, own = description_of(state), scalars_of(state)
-        inside = [
-            ("/".join(filter(None, [name, inner])), rate)
-            for name, part in _parts(state)
-            for inner, rate in _rates(part)
-        ]
-        if description.rate and not isinstance(getattr(own, description.rate), tuple | None):
-            yield "", getattr(own, description.rate) * description.reports.rate_factor(own)
-            yield from ((name, rate) for name, rate in inside if name)
-        else:
-            yield from ((name, rate * description.reports.rate_factor(own)) for name, rate in inside)
+        description, scalars = description_of(state), scalars_of(state)
+        factor = description.reports.rate_factor(scalars)
+        own_rate: Any = getattr(scalars, description.rate) if description.rate else None
+        has_own_rate = not isinstance(own_rate, tuple | None)
+        if has_own_rate:
+            yield "", own_rate * factor
+        for group, part in _parts(state):
+            for inner_group, rate in _rates(part):
+                name = "/".join(filter(None, [group, inner_group]))
+                if not has_own_rate:
+                    yield name, rate * factor
+                elif name:  # a rate inside that belongs to no group of its own is the one that was just given
+                    yield name, rate
 
 
 def _readings(tree: Any, suffix: str) -> Entries:
+    """Yields the metrics that the states describe. `suffix` names the groups around `tree`."""
     for state in outermost(tree):
-        yield from (
-            (name + suffix, value) for name, value in description_of(state).reports.metrics(scalars_of(state)).items()
-        )
-        for name, part in _parts(state):
-            yield from _readings(part, f"{suffix}/{name}" if name else suffix)
+        for name, value in description_of(state).reports.metrics(scalars_of(state)).items():
+            yield name + suffix, value
+        for group, part in _parts(state):
+            yield from _readings(part, f"{suffix}/{group}" if group else suffix)
 
 
 def _parts(state: Any) -> Iterable[tuple[str, Any]]:
-    """What a state holds, by the name of its group. The groups of `optax.partition` do not show in metrics' names."""
+    """Returns what a state holds, by the name of its group. The groups of `optax.partition` get no names."""
     description = description_of(state)
-    return (
-        getattr(state, description.groups).items()
-        if description.groups and not description.foreign
-        else [("", tuple(state))]
-    )
+    if description.groups and not description.foreign:
+        return getattr(state, description.groups).items()
+    return [("", tuple(state))]

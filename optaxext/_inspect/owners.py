@@ -14,7 +14,7 @@ Keys = tuple[Any, ...]
 
 
 def owners(state: Any, params: Any) -> list[str | None]:
-    """A parameter's path for each leaf of `state`, or None for a leaf that they all share, such as a counter."""
+    """Returns a parameter's path for each leaf of `state`, or None for a leaf that they share, such as a counter."""
     keyed = _keyed_nodes(params)
     paths = list(Leaves.of(params).nodes)
     # Our states are flat dicts by path, and Optax's mirror the parameters' own containers.
@@ -35,7 +35,10 @@ def _keyed_nodes(tree: Any) -> list[tuple[Keys, Any]]:
 
 
 def _endings(keys: Keys) -> Iterator[Keys]:
-    """Longest first. An optimizer may keep a list of arrays in a parameter's place, or one for each part."""
+    """Yields the ends of `keys` that may name a parameter, longest first.
+
+    An optimizer may keep a list of arrays in a parameter's place, or an array for each of its parts.
+    """
     yield from (keys[start:] for start in range(len(keys) + 1))
     if keys and isinstance(keys[-1], SequenceKey):
         yield from _endings(keys[:-1])

@@ -15,13 +15,13 @@ AnyMesh = Mesh | AbstractMesh
 
 
 def placed_arrays(params: Leaves) -> dict[str, jax.ShapeDtypeStruct]:
-    """Every array and number of the tree, abstract, with its `NamedSharding` or with none."""
+    """Returns every array and number of the tree as an abstract array, with its `NamedSharding` or with none."""
     context = context_mesh()
     return {path: _placed(path, node, context) for path, node in params.nodes.items() if _is_array(unbox(node))}
 
 
 def context_mesh() -> AnyMesh | None:
-    """The mesh of an enclosing `jax.set_mesh` or `jax.sharding.use_abstract_mesh`."""
+    """Returns the mesh of an enclosing `jax.set_mesh` or `jax.sharding.use_abstract_mesh`."""
     abstract = jax.sharding.get_abstract_mesh()
     if abstract.empty:
         return None
@@ -77,7 +77,7 @@ def _declared_sharding(path: str, box: Any, mesh: AnyMesh | None) -> NamedShardi
 
 
 def _mesh_axes(box: Any, names: Any) -> PartitionSpec:
-    """Flax's own reading of the names, which may be logical ones. It is loaded already, since this is its box."""
+    """Has Flax turn the names, which may be logical ones, into mesh axes. It is loaded, since this is its box."""
     if hasattr(box, "get_metadata"):
         return unbox(sys.modules["flax.nnx"].get_partition_spec(box))
     if hasattr(box, "rules"):

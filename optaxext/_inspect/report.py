@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -123,7 +124,7 @@ class Report:
 
     @functools.cached_property
     def buckets(self) -> Mapping[str, Totals]:
-        """The same for each bucket of `fuse`, named by its first path and the number of others."""
+        """The sums of each bucket of `fuse`, which is named by its first path and the number of others."""
         return self._totals_by(lambda leaf: leaf.bucket)
 
     @property
@@ -184,7 +185,7 @@ def _leaf_columns(report: Report) -> dict[str, list[str]]:
 
 
 def _bucket_columns(report: Report) -> dict[str, list[str]]:
-    """Buckets that hold as much of the same kind of leaf share a row."""
+    """Makes the table of buckets, in which those that hold as much of the same kind of leaf share a row."""
 
     def kind_of(bucket: Totals) -> Any:
         first = report.leaves[bucket.paths[0]]
@@ -194,9 +195,12 @@ def _bucket_columns(report: Report) -> dict[str, list[str]]:
     for name, bucket in report.buckets.items():
         alike[kind_of(bucket)].append(name)
     rows = list(alike.values())
-    members = ([report.leaves[path] for name in names for path in report.buckets[name].paths] for names in rows)
+    members = []
+    for names in rows:
+        paths = itertools.chain.from_iterable(report.buckets[name].paths for name in names)
+        members.append([report.leaves[path] for path in paths])
     columns = {
-        "bucket": [names[0] + ", ..." * (len(names) > 1) for names in rows],
+        "bucket": [f"{names[0]}, ..." if len(names) > 1 else names[0] for names in rows],
         "buckets": [f"{len(names):,}" for names in rows],
     }
     return columns | _sums(report, map(Totals.of, members))
@@ -221,17 +225,19 @@ def _summary(report: Report) -> list[str]:
         return show_bytes(whole) + (f" ({show_bytes(per_device)} per device)" if _is_sharded(report) else "")
 
     savings = report.savings_percent
-    buffer = f"The state includes {show_bytes(report.buffer_bytes)} for accumulation, which AdamW would need as well"
-    return [
+    lines = [
         f"Parameters: {report.param_count:,} in {size(report.param_bytes, report.param_bytes_per_device)}",
         f"Optimizer state: {size(report.state_bytes, report.state_bytes_per_device)}, "
         f"against {show_bytes(report.adamw_state_bytes)} for AdamW",
         f"Parameters, gradients and state: {abs(savings):.1f}% {'more' if savings < 0 else 'less'} than with AdamW",
-        *([buffer] if report.buffer_bytes else []),
-        *([f"{show_bytes(report.host_bytes)} of the state waits in host memory"] if report.host_bytes else []),
-        *(f"Warning: {printable(sentence)}" for sentence in report.warnings),
-        *report.fallbacks,
     ]
+    if report.buffer_bytes:
+        buffer = show_bytes(report.buffer_bytes)
+        lines.append(f"The state includes {buffer} for accumulation, which AdamW would need as well")
+    if report.host_bytes:
+        lines.append(f"{show_bytes(report.host_bytes)} of the state waits in host memory")
+    lines += [f"Warning: {printable(sentence)}" for sentence in report.warnings]
+    return [*lines, *report.fallbacks]
 
 
 def _has_groups(report: Report) -> bool:

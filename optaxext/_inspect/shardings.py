@@ -60,12 +60,13 @@ def _one_device(params: Any) -> jax.sharding.Sharding:
 
 
 def _require_same_devices(traced: TracedInit) -> None:
-    meshes = [mesh for mesh in traced.meshes if isinstance(mesh, Mesh)]
-    if other := next((mesh for mesh in meshes if set(mesh.devices.flat) != set(meshes[0].devices.flat)), None):
-        first, second = (
-            next(path for path, leaf in traced.arrays.items() if leaf.sharding and leaf.sharding.mesh == mesh)
-            for mesh in (meshes[0], other)
-        )
+    """Raises if the parameters lie on meshes of different devices."""
+    paths_by_devices: dict[frozenset[Any], str] = {}
+    for path, leaf in traced.arrays.items():
+        if leaf.sharding is not None and isinstance(leaf.sharding.mesh, Mesh):
+            paths_by_devices.setdefault(frozenset(leaf.sharding.mesh.devices.flat), path)
+    if len(paths_by_devices) > 1:
+        first, second, *_ = paths_by_devices.values()
         raise ValueError(
             f'"{first}" and "{second}" lie on different devices, so no jitted step can take both. '
             "Put the parameters on one mesh, or give each part an optimizer of its own."

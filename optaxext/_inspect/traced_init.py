@@ -56,7 +56,7 @@ def explicit_copy(mesh: AnyMesh) -> AbstractMesh:
 
 
 def _trace_on(mesh: AnyMesh, init: Any, params: Any, arrays: Structs, like: Any) -> Any:
-    """Leaves that lie on another mesh, or on none, count as replicated."""
+    """Traces `init` on an Explicit copy of `mesh`. Leaves on another mesh, or on none, count as replicated."""
     explicit, leaves = explicit_copy(mesh), Leaves.of(params)
 
     def typed(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
@@ -75,7 +75,7 @@ def _packed_like(like: Any, state: Any) -> Any:
 
 
 def _as_traced(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-    """With the part of its sharding that a trace sees, on a mesh without devices."""
+    """Returns `leaf` with only the part of its sharding that a trace sees, on a mesh without devices."""
     return abstract(leaf) if explicit_spec(leaf) else leaf.update(sharding=None)
 
 
@@ -88,7 +88,7 @@ def _trace(init: Any, leaves: Leaves, arrays: Structs) -> jax.stages.Traced:
 
 
 def _sharded_by_shape(state: Any, owner_paths: list[str | None], arrays: Structs) -> Any:
-    """An array that has its parameter's shape is split as that is, and any other is not split."""
+    """Splits each array that has its parameter's shape as that parameter is split, and leaves the others whole."""
 
     def sharded(leaf: jax.ShapeDtypeStruct, path: str | None) -> jax.ShapeDtypeStruct:
         param = None if path is None else arrays.get(path)

@@ -1,6 +1,5 @@
 """What a step refuses, and what it warns of, when it first meets its arguments."""
 
-import contextlib
 import dataclasses
 import sys
 from collections.abc import Iterator
@@ -46,16 +45,20 @@ def checked_setup(call: Call) -> tuple[str, ...]:
 
 
 def _refuse_nnx_state(call: Call) -> None:
-    """The step would train BatchNorm's statistics, and lose what the loss does to them and to dropout's counters."""
+    """Refuses NNX variables such as BatchNorm's statistics and dropout's counters, whose changes would be lost."""
     if (nnx := sys.modules.get("flax.nnx")) is None:
         return
+
+    def is_variable(node: Any) -> bool:
+        return isinstance(node, nnx.Variable)
+
     stateful = []
-    for node in jax.tree.leaves(call.params, lambda node: isinstance(node, nnx.Module | nnx.Variable)):
+    for node in jax.tree.leaves(call.params, lambda node: isinstance(node, nnx.Module) or is_variable(node)):
         if isinstance(node, nnx.Module):
-            stateful += jax.tree.leaves(nnx.state(node, nnx.Not(nnx.Param)), lambda own: isinstance(own, nnx.Variable))
-        elif isinstance(node, nnx.BatchStat | nnx.RngState) and not call.options.has_aux:  # which may return new ones
+            stateful += jax.tree.leaves(nnx.state(node, nnx.Not(nnx.Param)), is_variable)
+        elif isinstance(node, nnx.BatchStat | nnx.RngState) and not call.options.has_aux:  # aux may hold the new ones
             stateful.append(node)
-    if kinds := sorted({type(node).__name__ for node in stateful if isinstance(node, nnx.Variable)}):
+    if kinds := sorted({type(node).__name__ for node in stateful if is_variable(node)}):
         raise ValueError(
             f"params has NNX variables that are no nnx.Param ({', '.join(kinds)}). This step would train them as "
             "weights and lose what the loss does to them, so that dropout would repeat one mask. Write "
@@ -65,7 +68,7 @@ def _refuse_nnx_state(call: Call) -> None:
 
 
 def _refuse_float16_moments(state: Any) -> None:
-    """The square of a gradient under 2e-4 is zero in float16, and so is Adam's `eps`."""
+    """Refuses second moments in float16, where the square of a gradient under 2e-4 is zero, as is Adam's `eps`."""
     for node in jax.tree.leaves(state, lambda node: "nu" in getattr(node, "_fields", ())):
         if any(jax.typeof(leaf).dtype == jnp.float16 for leaf in jax.tree.leaves(getattr(node, "nu", ()))):
             raise ValueError(
@@ -75,19 +78,22 @@ def _refuse_float16_moments(state: Any) -> None:
 
 
 def _read_model(call: Call, key: str | None) -> InferredAxes | None:
-    """The leaves that the loss leaves no doubt about, by their paths under `key`."""
+    """Infers the axes of the leaves that the loss leaves no doubt about. Their paths are those under `key`."""
 
     def loss(params: Any, traced: Any, keywords: Any) -> Any:
         args = [traced.get(at, arg) for at, arg in enumerate(call.args, 1)]
         return dataclasses.replace(call, args=args, keywords=keywords).output(params)
 
     traced = {at: arg for at, arg in enumerate(call.args, 1) if at not in call.options.static_argnums}
-    with contextlib.suppress(Exception):  # the step itself says what is wrong with the loss
+    try:
         readings, _ = read_model(loss, call.params, (traced, call.loss_keywords), {})
-        prefix = "" if key is None else f"{key}/"
-        sure = {path.removeprefix(prefix): own for path, own in readings.items() if not own.doubt}
-        return InferredAxes({path: with_role(own.axes, own.role) for path, own in sure.items()})
-    return None
+    except Exception:  # the step itself says what is wrong with the loss
+        return None
+    prefix, axes = "" if key is None else f"{key}/", {}
+    for path, reading in readings.items():
+        if not reading.doubt:
+            axes[path.removeprefix(prefix)] = with_role(reading.axes, reading.role)
+    return InferredAxes(axes)
 
 
 def explained(reason: Reason, call: Call) -> str:

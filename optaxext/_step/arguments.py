@@ -28,7 +28,7 @@ class Adapter(abc.ABC):
 
     @abc.abstractmethod
     def adapted(self, model: Any, optimizer: Any, /, *args: Any, **extra: Any) -> StepCall:
-        """The call of a plain `train_step` that it makes for these arguments."""
+        """Returns the call of a functional `train_step` that this step makes for these arguments."""
 
 
 @jax.tree_util.register_static
@@ -41,17 +41,16 @@ class Static:
 
 
 def with_statics(params: Any) -> Any:
-    """`params` itself if all its leaves are arrays. Python's floats count as arrays, except in a module."""
+    """Wraps the leaves that are no arrays in `Static`. Returns `params` itself if it has none.
+
+    Python's floats count as arrays, except in an Equinox module, where they are settings.
+    """
     leaves = jax.tree.leaves(params)
-    others = {
-        kind
-        for kind, leaf in dict(zip(map(type, leaves), leaves, strict=True)).items()
-        if not isinstance(leaf, _ARRAYS)
-    }
-    is_module = isinstance(params, getattr(sys.modules.get("equinox"), "Module", ()))
-    if not others or (others <= {float, complex} and not is_module):
+    examples = dict(zip(map(type, leaves), leaves, strict=True))  # one of each type, since every call tests them
+    static_types = {kind for kind, leaf in examples.items() if not isinstance(leaf, _ARRAYS)}
+    if not static_types or (static_types <= {float, complex} and not _is_equinox_module(params)):
         return params
-    return jax.tree.map(lambda leaf: Static(leaf, type(leaf)) if type(leaf) in others else leaf, params)
+    return jax.tree.map(lambda leaf: Static(leaf, type(leaf)) if type(leaf) in static_types else leaf, params)
 
 
 def without_statics(params: Any) -> Any:
@@ -59,20 +58,23 @@ def without_statics(params: Any) -> Any:
 
 
 def with_static_modules(args: Any) -> Any:
-    """The same for the Equinox modules among other arguments that hold functions or text, such as a frozen part."""
-    if (module := getattr(sys.modules.get("equinox"), "Module", None)) is None:
+    """Applies `with_statics` to each Equinox module in `args` that holds a function or a text, as a teacher may."""
+    if "equinox" not in sys.modules:
         return args
-    nodes, structure = jax.tree.flatten(args, lambda node: isinstance(node, module))
-    places = {
-        at
-        for at, node in enumerate(nodes)
-        if isinstance(node, module) and any(callable(leaf) or isinstance(leaf, str) for leaf in jax.tree.leaves(node))
-    }
-    if not places:
+    if not any(map(_needs_statics, jax.tree.leaves(args, _is_equinox_module))):
         return args
-    return jax.tree.unflatten(
-        structure, [with_statics(node) if at in places else node for at, node in enumerate(nodes)]
+    return jax.tree.map(
+        lambda node: with_statics(node) if _needs_statics(node) else node, args, is_leaf=_is_equinox_module
     )
+
+
+def _needs_statics(node: Any) -> bool:
+    return _is_equinox_module(node) and any(callable(leaf) or isinstance(leaf, str) for leaf in jax.tree.leaves(node))
+
+
+def _is_equinox_module(node: Any) -> bool:
+    equinox = sys.modules.get("equinox")
+    return equinox is not None and isinstance(node, equinox.Module)
 
 
 def without_static_modules(args: Any) -> Any:
@@ -80,12 +82,12 @@ def without_static_modules(args: Any) -> Any:
 
 
 def trainable(params: Any) -> Any:
-    """`params` with None in the place of all that has no gradient."""
+    """Returns `params` with None in the place of each leaf that has no gradient."""
     return jax.tree.map(lambda leaf: leaf if is_trained(leaf) else None, params, is_leaf=_is_static)
 
 
 def with_trained(params: Any, trained: Any) -> Any:
-    """The inverse of `trainable`."""
+    """Returns `params` with its trainable leaves taken from `trained`. This undoes `trainable`."""
     new = iter(jax.tree.leaves(trained))
     return jax.tree.map(lambda leaf: next(new) if is_trained(leaf) else leaf, params)
 
@@ -99,8 +101,11 @@ def _is_static(node: Any) -> bool:
 
 
 def refuse_deleted(named: dict[str, Any]) -> None:
-    keyed = jax.tree.leaves_with_path(named)
-    if deleted := ["/".join(map(key_name, keys)) for keys, leaf in keyed if _is_concrete(leaf) and leaf.is_deleted()]:
+    deleted = []
+    for keys, leaf in jax.tree.leaves_with_path(named):
+        if _is_concrete(leaf) and leaf.is_deleted():
+            deleted.append("/".join(map(key_name, keys)))
+    if deleted:
         raise ValueError(
             f"{quote_paths(deleted)}: the array was donated to an earlier call, which overwrote it. Pass the params "
             "and state that the step returned. To keep the old ones, copy them first or pass donate=False."
@@ -108,17 +113,21 @@ def refuse_deleted(named: dict[str, Any]) -> None:
 
 
 def unshared(donated: Any, others: Sequence[Any]) -> Any:
-    """`donated` itself, or with a copy of each array whose memory another argument has too, since XLA refuses that."""
-    seen = {address for leaf in jax.tree.leaves(others) for address in _addresses(leaf)}
+    """Copies each array of `donated` whose memory another argument has too, since XLA cannot donate such an array.
+
+    Returns `donated` itself if there is none.
+    """
+    seen = set()
+    for leaf in jax.tree.leaves(others):
+        seen.update(_addresses(leaf))
     leaves, structure = jax.tree.flatten(donated)
-    copies = {}
+    is_changed = False
     for at, leaf in enumerate(leaves):
-        if not seen.isdisjoint(own := _addresses(leaf)):
-            copies[at] = jnp.copy(leaf)
-        seen.update(own)
-    return (
-        jax.tree.unflatten(structure, [copies.get(at, leaf) for at, leaf in enumerate(leaves)]) if copies else donated
-    )
+        addresses = _addresses(leaf)
+        if not seen.isdisjoint(addresses):
+            leaves[at], is_changed = jnp.copy(leaf), True
+        seen.update(addresses)
+    return jax.tree.unflatten(structure, leaves) if is_changed else donated
 
 
 def _is_concrete(leaf: Any) -> bool:

@@ -22,7 +22,7 @@ _CGROUP_FILES = (
 
 
 def first_device(leaves: Iterable[Any]) -> Any:
-    """One of the devices that hold `leaves`, and of this process if it has any."""
+    """Returns one of the devices that hold `leaves`, from this process if it has any of them."""
     for leaf in leaves:
         if (sharding := _concrete_sharding(leaf)) is not None:
             return min(sharding.addressable_devices or sharding.device_set, key=lambda device: device.id)
@@ -30,7 +30,7 @@ def first_device(leaves: Iterable[Any]) -> Any:
 
 
 def free_bytes(leaves: Sequence[Any]) -> int:
-    """What a step on these arguments may use on each device. Every process that takes part gets the same figure.
+    """Returns what a step on these arguments may use on each device. All processes get the same figure.
 
     A step's peak includes its arguments, so the memory that they already take counts as free.
     """
@@ -52,13 +52,17 @@ def _concrete_sharding(leaf: Any) -> Any:
 
 
 def _devices(leaves: Sequence[Any]) -> list[Any]:
-    """All that hold `leaves`. Under a trace only their number is known."""
-    sets = [sharding.device_set for sharding in map(_concrete_sharding, leaves) if sharding is not None]
-    count = max((jax.typeof(leaf).sharding.mesh.size for leaf in leaves), default=1)
-    if sets and len(largest := max(sets, key=len)) >= count:
+    """Returns the devices that hold `leaves`. Under a trace only their number is known, so the first ones are taken."""
+    count, largest = 1, set[Any]()
+    for leaf in leaves:
+        count = max(count, jax.typeof(leaf).sharding.mesh.size)
+        sharding = _concrete_sharding(leaf)
+        if sharding is not None and len(sharding.device_set) > len(largest):
+            largest = sharding.device_set
+    if len(largest) >= count:
         return sorted(largest, key=lambda device: device.id)
     candidates = jax.local_devices() if count <= jax.local_device_count() else jax.devices()
-    return list(candidates[: max(count, 1)])
+    return list(candidates[:count])
 
 
 def _free_on_accelerator(device: Any, held: int) -> int:
@@ -72,7 +76,7 @@ def _free_on_accelerator(device: Any, held: int) -> int:
 
 
 def _free_on_host() -> int:
-    """The machine's available memory, or less if a container's limit comes first."""
+    """Returns the machine's available memory, or less if a container's limit comes first."""
     free = float(psutil.virtual_memory().available)
     for controller, *files in _CGROUP_FILES:
         for folder in _cgroup_folders(controller):
@@ -81,7 +85,7 @@ def _free_on_host() -> int:
 
 
 def _cgroup_folders(controller: str) -> list[Path]:
-    """This process's group and those above it, any of which may have a limit."""
+    """Returns the folders of this process's cgroup and of those above it, any of which may have a limit."""
     own = Path()
     for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
         _, controllers, path = line.split(":", 2)
@@ -103,7 +107,7 @@ def _free_in_cgroup(folder: Path, limit_file: str, use_file: str, cache_line: st
 
 
 def _least_of_all(free: int, devices: Sequence[Any]) -> int:
-    """The least of the processes' figures. With different limits they would compile programs that do not match."""
+    """Returns the least of all processes' figures. With different limits, their programs would not match."""
     mesh = jax.sharding.Mesh(np.array(devices), ("devices",))
     kibibytes = np.full(1, min(free // 1024, np.iinfo(np.uint32).max), np.uint32)
     with jax.core.eval_context(), jax.set_mesh(mesh), jax.transfer_guard("allow"):

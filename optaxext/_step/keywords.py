@@ -21,14 +21,17 @@ Trace = Callable[[dict[str, Any]], Any]
 
 
 class Recipients(NamedTuple):
-    """The names of the keywords that each one gets."""
+    """The names of the keywords that the loss gets, and of those that the optimizer gets."""
 
     loss: frozenset[str] = frozenset()
     optimizer: frozenset[str] = frozenset()
 
 
 def find_recipients(options: Options, positional: int, keywords: Mapping[str, Any], trace: Trace) -> Recipients:
-    """Raises for a keyword that nobody takes. `positional` is the number of the loss's positional arguments."""
+    """Decides who gets each keyword, and raises for one that nobody takes.
+
+    `positional` is the number of positional arguments that the loss gets.
+    """
     only_for_loss = frozenset(keywords.keys() & set(options.loss_argnames))
     others = {name: value for name, value in keywords.items() if name not in only_for_loss}
     if not others:
@@ -53,7 +56,7 @@ def find_recipients(options: Options, positional: int, keywords: Mapping[str, An
 
 
 def _keyword_names(function: Callable[..., Any], positional: int) -> tuple[set[str], bool]:
-    """The parameters that are left for keywords after so many positional arguments, and whether it has `**kwargs`."""
+    """Returns the parameters left for keywords after so many positional arguments, and whether there is `**kwargs`."""
     try:
         parameters = list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):  # not every callable has a signature
@@ -68,7 +71,10 @@ def _keyword_names(function: Callable[..., Any], positional: int) -> tuple[set[s
 def _read_by_optimizer(
     trace: Trace, keywords: dict[str, Any], for_loss: Collection[str], loss_takes_any: bool
 ) -> set[str]:
-    """The keywords whose values the optimizer reads. It need not accept those that the loss will take."""
+    """Returns the keywords whose values the optimizer reads.
+
+    If it refuses them all together, those that the loss will take anyway are tried one at a time.
+    """
     optional = sorted(keywords if loss_takes_any else for_loss)
     try:
         return _read(trace, keywords)
@@ -89,7 +95,9 @@ def _read_by_optimizer(
 
 
 def _read(trace: Trace, keywords: dict[str, Any]) -> set[str]:
+    """Traces the optimizer, and returns the keywords that have an array on which one of its results depends."""
     closed = trace(keywords)
-    _, is_read = versions.pruned(closed, [True] * len(closed.out_avals))
-    owners = [name for name in sorted(keywords) for _ in jax.tree.leaves(keywords[name])]
-    return {name for name, flag in zip(owners, is_read[len(is_read) - len(owners) :], strict=True) if flag}
+    _, is_input_read = versions.pruned(closed, [True] * len(closed.out_avals))
+    arrays, structure = jax.tree.flatten(keywords)
+    is_read = jax.tree.unflatten(structure, is_input_read[len(is_input_read) - len(arrays) :])
+    return {name for name, flags in is_read.items() if any(jax.tree.leaves(flags))}

@@ -24,12 +24,17 @@ def is_object(node: Any) -> bool:
 def call_on_objects(
     call: Callable[..., Any], run: Run, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
-    """`call(run, fn, args, kwargs)`, which takes only pytrees. The objects are updated in place."""
+    """Does `call(run, fn, args, kwargs)`, which takes only pytrees, for arguments among which are NNX objects.
+
+    The objects' variables go in as one state and come out as further results, which are then written to the objects.
+    """
     nnx = sys.modules["flax.nnx"]
     nodes, structure = jax.tree.flatten((args, kwargs), is_object)
-    objects, others = list(filter(is_object, nodes)), [None if is_object(node) else node for node in nodes]
-    (layout, state), leading = nnx.split(objects, graph=True), len(jax.tree.leaves(args[:1], is_object))
-    after: dict[tuple[Any, ...], Any] = {}
+    objects = [node for node in nodes if is_object(node)]
+    others = [None if is_object(node) else node for node in nodes]
+    layout, state = nnx.split(objects, graph=True)
+    leading = len(jax.tree.leaves(args[:1], is_object))  # the nodes of the first argument, which count as parameters
+    after: dict[tuple[Any, ...], Any] = {}  # the variables when `fn` has run, by their paths
 
     def stateless(params: tuple[Any, list[Any]], rest: list[Any]) -> tuple[Any, Any]:
         own = nnx.merge(layout, params[0])
@@ -41,15 +46,19 @@ def call_on_objects(
         return list(after.values()), result
 
     def without_copies(graph: Graph, count: int, arrays: list[Any]) -> list[Any] | None:
-        """A variable that only passed through calls and loops, as weights do under `nnx.scan`, keeps its array."""
+        """Calls `run`, but a variable that only passed through calls and loops (`nnx.scan`) keeps its array."""
         flat, given = Flat.of(graph), dict(zip(graph.inputs, arrays, strict=True))
-        stored = sum(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(list(after.values())))
-        sources = [flat.copied_input(value) if at < stored else None for at, value in enumerate(flat.graph.results)]
-        computed = [value for value, source in zip(graph.results, sources, strict=True) if source is None]
-        if (flat_results := run(graph.rebuilt(graph.ops, computed), count, arrays)) is None:
+        variable_count = sum(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(list(after.values())))
+        unchanged = {}
+        for at, value in enumerate(flat.graph.results[:variable_count]):
+            if (source := flat.copied_input(value)) is not None:
+                unchanged[at] = given[source]
+        needed = [value for at, value in enumerate(graph.results) if at not in unchanged]
+        computed = run(graph.rebuilt(graph.ops, needed), count, arrays)
+        if computed is None:
             return None
-        results = iter(flat_results)
-        return [next(results) if source is None else given[source] for source in sources]
+        remaining = iter(computed)
+        return [unchanged[at] if at in unchanged else next(remaining) for at in range(len(graph.results))]
 
     before = {path: _identities(node) for path, node in nnx.to_flat_state(state)}
     variables, result = call(without_copies, stateless, ((state, others[:leading]), others[leading:]), {})

@@ -1,4 +1,4 @@
-"""What the user asked of a step, and what the planner adds."""
+"""What the user asked of a step."""
 
 import dataclasses
 import re
@@ -9,7 +9,6 @@ import jax
 import optax
 
 from optaxext._tree.sizes import as_bytes
-from optaxext._tree.sizes import size_text as size_text  # delete once planner.py and holders.py import it from there
 from optaxext._wrappers.loss_scale import find_loss_scale
 
 _PERCENTAGE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*%\s*")
@@ -38,9 +37,9 @@ class Options:
     out_shardings: Any
     fuse_attention: bool
     on_nonfinite: str
-    # From the state as the step takes it, to that of `tx`. An adapter may pass the same arrays in a flat container.
+    # The NNX step passes its state as a flat list beside a step count. These rebuild the state that `tx` takes, and
+    # that of the user's own transformation inside it.
     nested_state: Callable[[Any], Any] = lambda state: state
-    # From the same, to the state of the user's own transformation, where an adapter keeps more beside it.
     users_state: Callable[[Any], Any] = lambda state: state
 
     def loss_scale(self, state: Any) -> jax.Array | None:
@@ -49,7 +48,7 @@ class Options:
 
 
 def as_limit(value: Any) -> int | Share | None:
-    """The `memory_limit` of a step."""
+    """Reads a step's `memory_limit`, which may be a size, "device" or a percentage."""
     if value is None:
         return None
     if isinstance(value, str) and value == "device":

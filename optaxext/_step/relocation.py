@@ -28,8 +28,8 @@ class Relocation:
 
     @classmethod
     def to(cls, device: Any, call: Call) -> "Relocation":
-        """`device` is the name of a card, or one of JAX's devices."""
-        meshes = [jax.sharding.get_abstract_mesh()]
+        """Finds devices for `call`. `device` is the name of a card, or one of JAX's devices."""
+        meshes: list[Any] = [jax.sharding.get_abstract_mesh()]
         for sharding in map(sharding_of, jax.tree.leaves(call.traced)):
             if isinstance(sharding, NamedSharding):
                 meshes.append(sharding.mesh)

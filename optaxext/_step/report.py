@@ -2,8 +2,7 @@
 
 import collections
 import dataclasses
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -11,23 +10,19 @@ import optax
 
 from optaxext._attention.fusion import AttentionSite
 from optaxext._plan.accelerators import has_bfloat16
-from optaxext._program.costs import compiled_bytes, constant_bytes
-from optaxext._program.graph import Graph
+from optaxext._program.costs import compiled_bytes
 from optaxext._step.advice import explained
 from optaxext._step.arguments import Adapter
+from optaxext._step.breakdown import FROZEN, TEMPORARIES, TRAINED, break_down
 from optaxext._step.cards import card_of, usable_bytes
-from optaxext._step.frozen import find_frozen_arguments
 from optaxext._step.holders import HeldArray, largest_arrays
 from optaxext._step.pipeline import Outcome
 from optaxext._step.relocation import Relocation
 from optaxext._step.step import TrainStep
 from optaxext._step.tracing import Call
-from optaxext._step.whole_step import prices_for, sharding_of, step_seconds
-from optaxext._tree.memory import is_on_host
+from optaxext._step.whole_step import prices_for, step_seconds
 from optaxext._tree.paths import quote_paths
 from optaxext._tree.sizes import size_text
-
-_TRAINED, _FROZEN, _STATE, _BATCH = "Parameters", "Frozen weights", "Optimizer state", "Batch"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,7 +99,7 @@ class StepReport:
         lines = []
         for name, size in (self.rows | {"Peak": self.peak_bytes}).items():
             lines.append(f"{name:<17}{size:>17,} bytes{size_text(size):>13}")
-        if weights := self.rows.get(_TRAINED, 0) + self.frozen_bytes:
+        if weights := self.rows.get(TRAINED, 0) + self.frozen_bytes:
             lines[-1] += f", {self.peak_bytes / weights:.2f} times the weights"
         return lines
 
@@ -198,26 +193,19 @@ def _report(step: TrainStep, call: Call) -> StepReport:
     # The step itself is compiled, so that a later call finds the program ready.
     call, plan, traced = step.described(call.params, call.state, *call.args, **call.keywords)
     compiled, outcome = traced.lower().compile(), Outcome.of(traced.jaxpr)
-    temp_bytes, peak_bytes = compiled.memory_analysis().temp_size_in_bytes, compiled_bytes(compiled, traced.jaxpr)
+    rows, param_bytes, state_bytes = break_down(call, traced.jaxpr, compiled)
+    temp_bytes = rows[TEMPORARIES]
     if plan is None:
         seconds = prices_for(call).slowness * step_seconds(traced.jaxpr, call, temp_bytes, outcome.backward_passes)
     else:
         seconds = plan.seconds
 
-    loss, shardings = _loss_graph(call), _compiled_shardings(compiled, call)
-    sizes = [_bytes_on_one_device(*pair) for pair in zip(jax.tree.leaves(call.traced), shardings, strict=True)]
-    param_sizes, state_sizes, *_ = jax.tree.unflatten(jax.tree.structure(call.traced), sizes)
-    rows = _argument_rows(call, outcome, loss, compiled, sizes)
-    rows[_FROZEN] += constant_bytes(traced.jaxpr)
-    rows["Temporaries"] = temp_bytes
-    rows["Results and code"] = peak_bytes - sum(rows.values())
-
     card = card_of(call.device)
     return StepReport(
-        param_bytes=sum(jax.tree.leaves(param_sizes)),
-        state_bytes=sum(jax.tree.leaves(state_sizes)),
+        param_bytes=param_bytes,
+        state_bytes=state_bytes,
         temp_bytes=temp_bytes,
-        peak_bytes=peak_bytes,
+        peak_bytes=compiled_bytes(compiled, traced.jaxpr),
         backward_passes=outcome.backward_passes,
         in_backward=outcome.in_backward,
         after_backward={leaf: explained(reason, call) for leaf, reason in outcome.after_backward.items()},
@@ -225,57 +213,9 @@ def _report(step: TrainStep, call: Call) -> StepReport:
         measures=plan.sentences if plan else (),
         attention=outcome.attention,
         seconds=seconds,
-        frozen_bytes=rows[_FROZEN],
-        rows={name: size for name, size in rows.items() if size or name != _FROZEN},
+        frozen_bytes=rows.get(FROZEN, 0),
+        rows=rows,
         device=call.device.device_kind,
         limit_bytes=plan.limit if plan else None,
         device_bytes=usable_bytes(card) if card else None,
     )
-
-
-def _loss_graph(call: Call) -> Graph:
-    """Traces the loss alone, as a function of all the call's flat arguments."""
-
-    def loss(*flat: Any) -> list[Any]:
-        own = call.on(flat)
-        return jax.tree.leaves(own.output(own.params))
-
-    return Graph.of(jax.make_jaxpr(loss)(*map(jax.typeof, jax.tree.leaves(call.traced))))
-
-
-def _argument_rows(call: Call, outcome: Outcome, loss: Graph, compiled: Any, sizes: Sequence[int]) -> dict[str, int]:
-    """Sorts the arguments that the peak counts. It leaves out those in host memory, and those that nothing reads."""
-    positions, leaves = call.leaf_positions, jax.tree.leaves(call.traced)
-    trained = {positions[leaf] for leaf in (*outcome.in_backward, *outcome.after_backward)}
-    frozen = find_frozen_arguments(call, loss)
-    params_end, state_end = len(jax.tree.leaves(call.params)), len(jax.tree.leaves((call.params, call.state)))
-    has_host_memory = compiled.memory_analysis().host_argument_size_in_bytes > 0
-
-    rows = dict.fromkeys((_TRAINED, _FROZEN, _STATE, _BATCH), 0)
-    for at, sharding in enumerate(_compiled_shardings(compiled, call)):
-        if sharding is None or (has_host_memory and is_on_host(leaves[at])):
-            continue
-        if at in trained:
-            rows[_TRAINED] += sizes[at]
-        elif at < params_end or at in frozen:
-            rows[_FROZEN] += sizes[at]
-        else:
-            rows[_STATE if at < state_end else _BATCH] += sizes[at]
-    return rows
-
-
-def _compiled_shardings(compiled: Any, call: Call) -> list[Any]:
-    """Returns the sharding of each flat argument, or None for one that the step never reads."""
-    try:
-        return jax.tree.structure(compiled.args_info).flatten_up_to(compiled.input_shardings)
-    except ValueError:  # JAX counts a mutable array that the loss closes over as one more argument, and then fails
-        whole = jax.sharding.make_single_device_sharding(call.device)
-        return [sharding_of(leaf) or whole for leaf in jax.tree.leaves(call.traced)]
-
-
-def _bytes_on_one_device(leaf: Any, sharding: jax.sharding.Sharding | None) -> int:
-    kind, sharding = jax.typeof(leaf), sharding or sharding_of(leaf)
-    entries = math.prod(sharding.shard_shape(kind.shape) if sharding else kind.shape)
-    is_packed = not jax.dtypes.issubdtype(kind.dtype, jax.dtypes.extended)  # as int4 is, two to a byte
-    bits = jax.dtypes.itemsize_bits(kind.dtype) if is_packed else 8 * kind.dtype.itemsize
-    return math.ceil(entries * bits / 8)

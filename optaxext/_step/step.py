@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,65 +12,27 @@ from jax.extend.core import get_opaque_trace_state
 
 from optaxext._advice.mistakes import SetupWarning
 from optaxext._plan.measures import Measures
-from optaxext._step.advice import checked_setup, explained, outcome_warnings
+from optaxext._step.advice import checked_setup, outcome_warnings
 from optaxext._step.arguments import refuse_deleted, unshared, without_statics
 from optaxext._step.devices import first_device, free_bytes
 from optaxext._step.estimates import argument_bytes
-from optaxext._step.holders import largest_arrays
 from optaxext._step.options import Options, Share
 from optaxext._step.pipeline import Outcome, run_step
 from optaxext._step.planner import Plan, Planner
+from optaxext._step.refusal import arguments_too_large, no_plan_fits
 from optaxext._step.skipped import SkippedSteps
 from optaxext._step.tracing import Call, Traces
-from optaxext._step.whole_step import shard_bytes, shard_shape, sharding_of
-from optaxext._tree.sizes import size_text
+from optaxext._step.whole_step import shard_shape, sharding_of
 
 # By default XLA:CPU starts all that it can side by side, and so holds the temporaries of several tile loops at once.
 _IN_ORDER = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
 
-class MemoryLimitError(ValueError):
-    """No plan fits the step's `memory_limit`. Nothing has been donated.
-
-    ```python
-    import jax.numpy as jnp, optax, optaxext as ox
-
-    def loss_fn(kernel, x):
-        return jnp.mean((x @ kernel) ** 2)
-
-    kernel, x, tx = jnp.ones((64, 64)), jnp.ones((8, 64)), optax.sgd(0.1)
-    try:
-        ox.train_step(loss_fn, tx, memory_limit="1KiB")(kernel, tx.init(kernel), x)
-    except ox.MemoryLimitError as error:
-        step = ox.train_step(loss_fn, tx, memory_limit=error.least_bytes)
-    kernel, state, loss = step(kernel, tx.init(kernel), x)
-    ```
-
-    Args:
-        message: What holds the memory, and the remedies.
-        least_bytes: The least peak, or a function that finds it.
-    """
-
-    def __init__(self, message: str, least_bytes: int | Callable[[], float]) -> None:
-        super().__init__(message)
-        self._least_bytes = least_bytes
-
-    @property
-    def least_bytes(self) -> int:
-        """The least `memory_limit` that is met. If the arguments alone exceed the limit, reading this compiles."""
-        if callable(self._least_bytes):
-            self._least_bytes = int(self._least_bytes())
-        return self._least_bytes
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (str(self), self.least_bytes)
-
-
 class TrainStep:
-    """Chooses a jitted function for each kind of call, and is that `jit` in all else.
+    """Checks and plans each new kind of call, and runs the jitted step for that plan, whose methods it has too.
 
-    It stands outside the jit, where the arguments still have values and shardings. A call runs a function with a
-    further result, which says whether the step was skipped. `lower` and `trace` give the one without.
+    It stands outside the jit, where the arguments still have values and shardings. The program that a call runs has a
+    further result, the flags, which say whether the step was skipped. `lower` and `trace` give a program without it.
     """
 
     def __init__(self, options: Options) -> None:
@@ -82,24 +44,31 @@ class TrainStep:
         self._skipped = SkippedSteps()
 
     def __call__(self, params: Any, state: Any, /, *args: Any, **keywords: Any) -> Any:
-        call, is_first = self.call_on(params, state, args, keywords), not self._is_reviewed
+        call = self.call_on(params, state, args, keywords)
         donated, args, keywords = (call.params, call.state), tuple(call.args), dict(call.keywords)
-        if is_first:
+        if not self._is_reviewed:
             refuse_deleted({"params": params, "state": state, "args": args})
-            donated = unshared(donated, [args, keywords]) if self.options.donate else donated
+            if self.options.donate:
+                donated = unshared(donated, [args, keywords])
         jitted = self._ready(call)
         # Before the call, so that a warning that is raised as an error loses no weights.
         _warn(self._skipped.warnings(lambda: list(call.leaf_positions)), RuntimeWarning, stacklevel=3)
         try:
             results, flags = jitted(*donated, *args, **keywords)
-        except (RuntimeError, ValueError):  # XLA refuses before it donates, and to look first would slow every call
+        except (RuntimeError, ValueError):
+            # An argument may be deleted, or share its memory with another. XLA refuses those before it donates
+            # anything, and to look for them first would slow every call.
             refuse_deleted({"params": params, "state": state, "args": args})
-            if not self.options.donate or (copied := unshared(donated, [args, keywords])) is donated:
+            copied = unshared(donated, [args, keywords]) if self.options.donate else donated
+            if copied is donated:
                 raise
             results, flags = jitted(*copied, *args, **keywords)
         if flags is not None and not isinstance(flags, jax.core.Tracer):
             self._skipped.add(flags)
-        return results if call.params is params else (without_statics(results[0]), *results[1:])
+        if call.params is params:
+            return results
+        new_params, new_state, output = results
+        return without_statics(new_params), new_state, output
 
     def trace(self, params: Any, state: Any, /, *args: Any, **keywords: Any) -> Any:
         call = self.call_on(params, state, args, keywords)
@@ -114,7 +83,8 @@ class TrainStep:
         return self._jitted(Measures(), call, False).eval_shape(call.params, state, *call.args, **call.keywords)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_jits")(Measures(), False, first_device(()), True), name)
+        jits = object.__getattribute__(self, "_jits")  # `copy` looks for attributes before `__init__` has set any
+        return getattr(jits(Measures(), False, first_device(()), True), name)
 
     def described(self, params: Any, state: Any, /, *args: Any, **keywords: Any) -> tuple[Call, Plan | None, Any]:
         """Returns the call, its plan whether or not that fits, and the step's trace under that plan."""
@@ -123,14 +93,14 @@ class TrainStep:
         return call.routed(), self._plan(call), traced
 
     def limit_bytes(self, *arguments: Any) -> float:
-        """Infinity without a limit."""
+        """Returns the limit in bytes on the devices of these arguments, or infinity if the step has none."""
         limit = self.options.memory_limit
         if isinstance(limit, Share):
             return int(limit.fraction * free_bytes(jax.tree.leaves(arguments)))
         return limit or math.inf
 
     def least_bytes(self, params: Any, state: Any, /, *args: Any) -> float:
-        """The peak that a refusal names. Any limit from there up is kept."""
+        """Returns the least limit that a plan meets for these arguments, which is the one that a refusal names."""
         return self._least_bytes(self.call_on(params, state, args, {}))
 
     def _least_bytes(self, call: Call) -> float:
@@ -143,15 +113,16 @@ class TrainStep:
         return dataclasses.replace(call, device=first_device(jax.tree.leaves(call.params)))
 
     def _ready(self, call: Call, must_fit: bool = True, with_flags: bool = True) -> Any:
-        """The jitted function for `call`, after the checks and warnings of a first call."""
+        """Returns the jitted function for `call`. The first call also checks the set-up, and gives its warnings."""
         is_first = not self._is_reviewed
         if is_first:
-            sentences, self._is_reviewed = checked_setup(call.routed()), True
+            sentences = checked_setup(call.routed())
+            self._is_reviewed = True
             _warn(sentences)
         plan = self._plan(call, must_fit, with_flags)
         jitted = self._jitted(plan.measures if plan else Measures(), call, with_flags)
         if plan and must_fit and not plan.fits:
-            raise MemoryLimitError(_refusal(call, plan, _trace(jitted, call).jaxpr), plan.peak_bytes)
+            raise no_plan_fits(call, plan, _trace(jitted, call).jaxpr)
         if is_first:
             _warn(outcome_warnings(call, Outcome.of(_trace(jitted, call).jaxpr)))
         return jitted
@@ -168,18 +139,26 @@ class TrainStep:
         # Planning compiles the program that is asked for. A plan that fits with the flags serves without them too.
         key = kind, with_flags or (kind, True) in self._plans
         if key not in self._plans:
-            traced = [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
-            _refuse_unknown_shardings(traced)
-            abstract = call.routed().on([_abstract(leaf) if traced else leaf for leaf in leaves])
-            can_compile = not traced or all(jax.typeof(leaf).sharding.mesh.empty for leaf in leaves)
-            limit = int(self.limit_bytes(leaves))
-            if must_fit and argument_bytes(abstract) > limit:
-                raise MemoryLimitError(_early_refusal(abstract, limit), lambda: self._least_bytes(abstract))
-            with jax.transfer_guard("allow"):  # tracing makes small constants, which are no part of the user's loop
-                self._plans[key] = self._planner.plan(
-                    abstract, limit, lambda own: _trace(self._jitted(own, call, with_flags), abstract), can_compile
-                )
+            self._plans[key] = self._new_plan(call, must_fit, with_flags)
         return self._plans[key]
+
+    def _new_plan(self, call: Call, must_fit: bool, with_flags: bool) -> Plan:
+        leaves = jax.tree.leaves(call.traced)
+        tracers = [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
+        _refuse_unknown_shardings(tracers)
+        abstract, can_compile = call.routed(), True
+        if tracers:  # under another transformation, a mesh has no devices to compile for
+            abstract = abstract.on([_abstract(leaf) for leaf in leaves])
+            can_compile = all(jax.typeof(leaf).sharding.mesh.empty for leaf in leaves)
+        limit = int(self.limit_bytes(leaves))
+        if must_fit and argument_bytes(abstract) > limit:
+            raise arguments_too_large(abstract, limit, lambda: self._least_bytes(abstract))
+
+        def trace(measures: Measures) -> Any:
+            return _trace(self._jitted(measures, call, with_flags), abstract)
+
+        with jax.transfer_guard("allow"):  # tracing makes small constants, which are no part of the user's loop
+            return self._planner.plan(abstract, limit, trace, can_compile)
 
 
 def _jitted(options: Options, traces: Traces, measures: Measures, in_order: bool, device: Any, with_flags: bool) -> Any:
@@ -209,7 +188,7 @@ def _refuse_unknown_shardings(tracers: Iterable[Any]) -> None:
 
 
 def _is_outermost() -> bool:
-    """Only the outermost jit can take compiler options."""
+    """Says whether we are under no trace. Only the outermost jit can take compiler options."""
     current = get_opaque_trace_state()
     with jax.core.eval_context():
         return bool(current == get_opaque_trace_state())
@@ -225,6 +204,7 @@ def _warn(sentences: Iterable[str], category: type[Warning] = SetupWarning, stac
 
 
 def _signature(leaf: Any) -> Hashable:
+    """Returns all that a plan depends on of one argument."""
     kind = jax.typeof(leaf)
     return kind.shape, kind.dtype, kind.memory_space, shard_shape(kind, sharding_of(leaf))
 
@@ -239,41 +219,3 @@ def _abstract(leaf: Any) -> jax.ShapeDtypeStruct:
         weak_type=kind.weak_type,
         manual_axis_type=kind.manual_axis_type if sharding else None,
     )
-
-
-def _early_refusal(call: Call, limit: int) -> str:
-    return "\n".join(
-        [
-            f"memory_limit is {size_text(limit)}, but the arguments alone take {size_text(argument_bytes(call))}.",
-            _stored_sizes(call),
-            "Nothing was compiled. This error's least_bytes finds the least peak, and describe_step lists the largest "
-            "temporaries too.",
-            _remedies(call),
-        ]
-    )
-
-
-def _refusal(call: Call, plan: Plan, closed: Any) -> str:
-    late = Outcome.of(closed).after_backward
-    lines = [
-        f"memory_limit is {size_text(plan.limit)}, but the least peak found is {size_text(plan.peak_bytes)} "
-        f"({plan.peak_bytes:,} bytes).",
-        _stored_sizes(call),
-        "By our estimate, the largest temporaries are:",
-        *(f"  {array}" for array in largest_arrays(closed, call)[:5]),
-        *(f"{leaf} {explained(late[leaf], call)}" for leaf in list(late)[:1]),
-        _remedies(call),
-    ]
-    return "\n".join(lines)
-
-
-def _stored_sizes(call: Call) -> str:
-    params, state = (sum(map(shard_bytes, jax.tree.leaves(tree))) for tree in (call.params, call.state))
-    return f"The parameters take {size_text(params)} and the optimizer's state {size_text(state)}."
-
-
-def _remedies(call: Call) -> str:
-    text = (
-        "Raise memory_limit, or use a smaller batch, bfloat16 weights, an optimizer with less state, or more devices."
-    )
-    return text if call.options.donate else f"{text} With donate=False the parameters and the state exist twice."

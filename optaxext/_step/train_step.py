@@ -60,10 +60,10 @@ def train_step(
         in_backward: "auto" steps a leaf inside the backward pass wherever one pass suffices. True also pays for an
             earlier pass where `tx` needs a global reduction, such as the gradients' norm, and raises if a stack of
             layers still cannot be stepped in its loop. False gives the plain step.
-        donate: Whether the step overwrites `params` and `state`. Without that, it needs room for both twice.
+        donate: Whether the step overwrites `params` and `state`. Without that, both exist twice.
         memory_limit: The bytes that the step may use on one device: a number, a text such as "24GiB", "device" for
             all that the device has free, or a share of that such as "90%". The step takes the fastest plan that fits:
-            remat that keeps what there is room for, tiles, slices of the batch, a second backward pass, and on an
+            remat that keeps what the limit allows, tiles, slices of the batch, a second backward pass, and on an
             accelerator host memory. If none does, its first call raises a `MemoryLimitError` before anything is
             donated.
         static_argnums: The arguments of `loss_fn` that are not traced. 1 is the first after `params`.

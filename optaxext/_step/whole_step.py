@@ -61,7 +61,14 @@ def shard_shape(kind: Any, sharding: Any) -> tuple[int, ...]:
 def shard_bytes(leaf: Any) -> int:
     if (kind := jax.typeof(leaf)).memory_space != jax.memory.Space.Device:
         return 0
-    return int(math.prod(shard_shape(kind, sharding_of(leaf))) * kind.dtype.itemsize)
+    return packed_bytes(shard_shape(kind, sharding_of(leaf)), kind.dtype)
+
+
+def packed_bytes(shape: tuple[int, ...], dtype: Any) -> int:
+    """Returns the size of an array on a device, where two entries of int4 share a byte."""
+    is_key = jax.dtypes.issubdtype(dtype, jax.dtypes.extended)
+    bits = 8 * dtype.itemsize if is_key else jax.dtypes.itemsize_bits(dtype)
+    return math.ceil(math.prod(shape) * bits / 8)
 
 
 def _are_weights_split(call: Call) -> bool:

@@ -124,6 +124,7 @@ def test_temporaries_count_and_nothing_runs():
 
     # A terabyte, nearly all of it for n x n arrays of four bytes an entry.
     assert 2**17 < ox.largest_batch(step, rows, 2**40) < 2**19
+    jax.effects_barrier()
     assert not ran
 
 

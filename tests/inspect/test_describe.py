@@ -60,6 +60,11 @@ def test_bytes_equal_those_of_the_real_state(name):
     assert 0 <= report.shared_state_bytes < 2000
 
 
+def test_only_the_counters_are_shared_state():
+    tx = optax.adam(optax.linear_schedule(1.0, 0.0, 10))  # an int32 for Adam, and one for the schedule
+    assert ox.describe(tx, {"w": jnp.ones((4, 4)), "b": jnp.ones(())}).shared_state_bytes == 8
+
+
 def test_savings_count_parameters_gradients_and_state():
     report = ox.describe(optax.sgd(1.0, momentum=0.9), {"w": abstract(1000, 1000)})
     assert report.savings_percent == pytest.approx(25, abs=1e-3)

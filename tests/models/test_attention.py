@@ -19,6 +19,6 @@ def test_a_models_attention_is_fused(make, file):
     assert file in site.where
 
 
-def test_that_of_tunixs_qwen_is():
+def test_the_attention_of_tunixs_qwen_is_fused():
     (site,) = sites(models.qwen_loss, models.qwen_module(), models.TOKENS)
     assert site.kernel == "blocks", site

@@ -53,7 +53,7 @@ def test_a_model_takes_the_plain_step_in_a_third_of_its_memory(make, weights):
     jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-5), ours, output)
 
 
-def test_tunixs_qwen_does_so_as_a_module():
+def test_tunixs_qwen_steps_under_a_limit_as_the_plain_step_does():
     model = models.qwen_module()
     graph, before = nnx.split(nnx.clone(model))
     before, leaves = jax.tree.map(np.array, before), models.paths(nnx.to_pure_dict(before))

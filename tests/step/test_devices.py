@@ -12,7 +12,7 @@ import pytest
 
 import optaxext as ox
 from optaxext._step import devices
-from optaxext._step.step import MemoryLimitError
+from optaxext._step.refusal import MemoryLimitError
 from tests.checkpoint.test_distributed import free_port
 from tests.checkpoint.tools import finish, python
 from tests.step.tools import batches, scanned_loss, weights

@@ -42,9 +42,18 @@ def test_a_keyword_reaches_the_loss(loss):
     assert run(loss, mask=MASK) == ([0, 1], 1)
 
 
-@pytest.mark.parametrize("options", [{"in_backward": False}, {"memory_limit": "1MiB"}])
-def test_it_does_under_every_plan(options):
-    assert run(named, options=options, mask=MASK) == ([0, 1], 1)
+def test_a_keyword_reaches_the_loss_in_the_plain_step():
+    assert run(named, options={"in_backward": False}, mask=MASK) == ([0, 1], 1)
+
+
+def test_a_keyword_reaches_the_loss_under_a_plan_that_changes_the_step():
+    def loss(w, x, mask=1.0):
+        return jnp.sum(jnp.sin(x[:, None] @ w[None]) * mask)
+
+    w, x, mask = jnp.zeros(512), jnp.ones(512), jnp.arange(512.0) % 2
+    step = ox.train_step(loss, SGD, memory_limit="512KiB")
+    assert ox.describe_step(step, w, SGD.init(w), x, mask=mask).measures
+    assert (step(w, SGD.init(w), x, mask=mask)[0] == -512 * mask).all()
 
 
 @pytest.mark.parametrize("tx", [SGD, ox.adafactor(0.1), ox.accumulate(SGD, 2)], ids=["sgd", "adafactor", "accumulate"])

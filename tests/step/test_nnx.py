@@ -2,6 +2,7 @@
 
 import types
 
+import flax.errors
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -125,6 +126,9 @@ def test_our_optimizers_take_inferred_axes_and_filters():
 
 
 def test_a_change_of_mode_is_seen():
+    evaluating = Small()
+    evaluating.eval()
+    assert squared(evaluating, X) != squared(Small(), X)
     both(squared, optax.sgd(0.1), between=lambda model: model.eval())
 
 
@@ -230,7 +234,7 @@ def test_the_functional_step_cannot_lose_what_the_loss_does_to_an_argument(limit
         return jnp.sum(w * jax.random.normal(rngs.noise(), w.shape))
 
     tx = optax.sgd(0.1)
-    with pytest.raises(Exception, match=r"different trace level|ox\.nnx\.train_step"):
+    with pytest.raises(flax.errors.TraceContextError, match="different trace level"):
         ox.train_step(loss, tx, memory_limit=limit)(jnp.ones(2), tx.init(()), nnx.Rngs(0))
 
 
@@ -339,3 +343,13 @@ def test_each_group_is_rounded_or_left_frozen():
     frozen, kahan, plain = (np.asarray(model[name][...], np.float64) for name in ("frozen", "kahan", "plain"))
     assert (frozen.min(), np.ptp(kahan)) == (1, 0)
     assert [kahan.mean(), plain.mean()] == pytest.approx([0.9, 0.9], abs=2.0**-8)
+
+
+def test_the_base_of_a_lora_has_its_own_row_in_the_report():
+    model = nnx.LoRALinear(64, 32, lora_rank=2, use_bias=False, rngs=nnx.Rngs(0))
+    optimizer, step = (
+        nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.LoRAParam),
+        ox.nnx.train_step(lambda m, x: m(x).sum()),
+    )
+    rows = ox.describe_step(step, model, optimizer, jnp.ones((8, 64))).rows
+    assert (rows["Parameters"], rows["Frozen weights"], rows["Batch"]) == (4 * 2 * (64 + 32), 4 * 64 * 32, 4 * 8 * 64)

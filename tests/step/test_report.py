@@ -251,3 +251,9 @@ def test_a_limit_that_was_given_is_not_advised(loss):
     limited = report_of(loss, tx, stacked(2, 8), memory_limit="1GiB")
     assert limited.after_backward
     assert "memory_limit" not in str(limited)
+
+
+def test_an_int4_base_counts_half_a_byte_against_the_limit():
+    base = {"kernel": jax.ShapeDtypeStruct((3, 64, 64), jnp.int4), "scale": jnp.ones((3, 64))}
+    with pytest.raises(ox.MemoryLimitError, match=r"a frozen model, take 7\.00 KiB"):  # 6 of kernels, and 1 of floats
+        ox.train_step(lora_loss, SGD, memory_limit=1).lower(ADAPTERS, SGD.init(ADAPTERS), base, jnp.ones((1, 64)))
