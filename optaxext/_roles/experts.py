@@ -1,7 +1,7 @@
 """Experts and vmapped members, where one product alone does not tell them from attention heads.
 
 A shared input times (experts, inputs, outputs) is the same product as one that makes heads. What becomes of the axis
-differs: experts meet weights of their own or a gate, and heads meet in a product of two activations.
+differs: experts meet weights of their own or a router, and heads meet in a product of two activations.
 """
 
 import dataclasses
@@ -17,64 +17,100 @@ Axis = tuple[Value, int]
 
 
 @dataclasses.dataclass(eq=False)
-class _Course:
-    """What happens along one axis, in all the arrays that have it."""
+class _AxisUse:
+    """What the model does along one axis, in all the arrays that have it.
+
+    Attributes:
+        is_batched: Whether it counts the separate products of some weight.
+        is_gated: Whether something along it is scaled by one number for each entry, as experts are by their router.
+        mixers: The ops that reshape or slice it, and the products of two activations along it, as in attention.
+        is_stack: Whether it has been found to hold separate matrices.
+    """
 
     is_batched: bool = False
     is_gated: bool = False
-    mixers: list[Op] = dataclasses.field(default_factory=list)  # they reshape or slice it, or are attention
+    mixers: list[Op] = dataclasses.field(default_factory=list)
     is_stack: bool = False
 
 
 class Experts:
+    """Finds the axes of leaves that count experts or vmapped members."""
+
     def __init__(self, flat: Flat, uses: Uses) -> None:
         self._flat, self._layers = flat, uses.layers
-        self._courses: dict[Axis, _Course] = {}
+        self._known: dict[Axis, _AxisUse] = {}
         for axis in uses.batched:
-            course = self._course(axis)
-            course.is_batched = course.is_stack = True
+            along = self._follow(axis)
+            along.is_batched = along.is_stack = True
 
     def in_product(self, leaf: Value, use: Use) -> set[int]:
-        """The rows and columns of `use` that hold separate matrices."""
-        found, long = set[int](), sorted(axis for axis in use.rows | use.cols if leaf.shape[axis] > 1)
-        for axis in long if use.kind >= Kind.VECTOR_PRODUCT and use.op.name == "dot_general" else ():
-            is_col, is_first = axis in use.cols, axis == long[0]
-            if len(set(long) & (use.cols if is_col else use.rows) - found) < 2:
-                continue
-            is_vmapped = is_col and self._flat.is_under(use.op, "vmap")
-            if is_first or is_vmapped:
-                course = self._course((leaf, axis))
-                is_apart = is_first and course.is_gated and not course.mixers
-                is_apart |= is_first and is_vmapped and not any(self._flat.is_under(op, "vmap") for op in course.mixers)
-                if is_apart or (is_col and course.is_batched):
-                    course.is_stack = True
-                    found.add(axis)
+        """Finds the rows and columns of `use` that hold separate matrices."""
+        found = set[int]()
+        if use.kind < Kind.VECTOR_PRODUCT or use.op.name != "dot_general":
+            return found
+        long = sorted(axis for axis in use.rows | use.cols if leaf.shape[axis] > 1)
+        for axis in long:
+            same_side = use.cols if axis in use.cols else use.rows
+            leaves_a_matrix = len(same_side.intersection(long) - found) > 1
+            if leaves_a_matrix and self._holds_matrices(leaf, axis, use, is_first=axis == long[0]):
+                self._follow((leaf, axis)).is_stack = True
+                found.add(axis)
         return found
 
     def beside_products(self, leaf: Value, use: Use) -> set[int]:
-        """The axes of a vector or a table that run along the stack of some matrix. Its last one stays its own."""
-        own = sorted(axis for axis in use.cols if leaf.shape[axis] > 1)[:-1]
-        return {axis for axis in own if (leaf, axis) in self._courses and self._courses[leaf, axis].is_stack}
+        """Finds the axes of a vector or a table that run along some matrix's stack. Its last axis never does."""
+        others = sorted(axis for axis in use.cols if leaf.shape[axis] > 1)[:-1]
+        return {axis for axis in others if (leaf, axis) in self._known and self._known[leaf, axis].is_stack}
 
-    def _course(self, start: Axis) -> _Course:
-        if start not in self._courses:
-            course, pending, graph = _Course(), [start], self._flat.graph
-            while pending:
-                if (axis := pending.pop()) not in self._courses:
-                    self._courses[axis] = course
-                    for op in filter(None, (graph.producers.get(axis[0]), *graph.users.get(axis[0], ()))):
-                        pending += self._across(op, *axis, course)
-        return self._courses[start]
+    def _holds_matrices(self, leaf: Value, axis: int, use: Use, is_first: bool) -> bool:
+        is_column = axis in use.cols
+        is_vmapped = is_column and self._flat.is_under(use.op, "vmap")
+        if not is_first and not is_vmapped:
+            return False
+        along = self._follow((leaf, axis))
+        if is_column and along.is_batched:
+            return True
+        are_experts = along.is_gated and not along.mixers
+        are_members = is_vmapped and not any(self._flat.is_under(op, "vmap") for op in along.mixers)
+        return is_first and (are_experts or are_members)
 
-    def _across(self, op: Op, value: Value, axis: int, course: _Course) -> Iterator[Axis]:
-        values, size = op.values, value.shape[axis]
-        own = [each for each in axis_mappings(op) if any(values[at] is value and each[at] == axis for at in each)]
-        own = [each for each in own if all(values[at].shape[each[at]] == size for at in each)]
-        course.mixers += [op] * (not own and op.equation is not None)
-        for mapping in own:
+    def _follow(self, start: Axis) -> _AxisUse:
+        """Follows an axis to all arrays that have it, forwards and backwards."""
+        if start in self._known:
+            return self._known[start]
+        along, pending, graph = _AxisUse(), [start], self._flat.graph
+        while pending:
+            value, axis = pending.pop()
+            if (value, axis) in self._known:
+                continue
+            self._known[value, axis] = along
+            for op in filter(None, (graph.producers.get(value), *graph.users.get(value, ()))):
+                pending += self._across(op, value, axis, along)
+        return along
+
+    def _across(self, op: Op, value: Value, axis: int, along: _AxisUse) -> Iterator[Axis]:
+        """Yields the same axis in the other values of `op`, and notes in `along` what the op does with it."""
+        mappings = list(_mappings_of(op, value, axis))
+        if not mappings and op.equation is not None:
+            along.mixers.append(op)
+        for mapping in mappings:
             if op.name in ("dot_general", "mul") and op not in self._layers:
-                course.mixers += [op] * (op.name == "dot_general" and 2 in mapping and bool(operand_of(op, 0).summed))
-                if 0 in mapping and 1 in mapping:  # a gate has one number for each expert
-                    ends = {max(values[at].shape[mapping[at] + 1 :], default=1) == 1 for at in (0, 1)}
-                    course.is_gated |= len(ends) == 2
-            yield from ((values[at], mapping[at]) for at in mapping)
+                if op.name == "dot_general" and 2 in mapping and operand_of(op, 0).summed:
+                    along.mixers.append(op)
+                if 0 in mapping and 1 in mapping and _ends_at(op, 0, mapping[0]) != _ends_at(op, 1, mapping[1]):
+                    along.is_gated = True
+            for place, own_axis in mapping.items():
+                yield op.values[place], own_axis
+
+
+def _mappings_of(op: Op, value: Value, axis: int) -> Iterator[dict[int, int]]:
+    """Yields the axis mappings of `op` that hold this axis of `value`, and keep its length."""
+    for mapping in axis_mappings(op):
+        ends = [(op.values[place], own_axis) for place, own_axis in mapping.items()]
+        if (value, axis) in ends and all(each.shape[own_axis] == value.shape[axis] for each, own_axis in ends):
+            yield mapping
+
+
+def _ends_at(op: Op, place: int, axis: int) -> bool:
+    """Whether an operand has only one number for each entry of `axis`, as a router's weights have."""
+    return max(op.inputs[place].shape[axis + 1 :], default=1) == 1

@@ -43,7 +43,7 @@ class Flat:
         return False
 
     def descendants(self, values: Iterable[Value]) -> set[Value]:
-        """As those of a graph, and around its loops too."""
+        """Returns `values` and all that is computed from them, also in a loop's later iterations."""
         reached, pending = set(), list(values)
         while pending:
             if (value := pending.pop()) not in reached:
@@ -52,7 +52,7 @@ class Flat:
         return reached
 
     def ancestors(self, values: Iterable[Value], stops: Collection[str]) -> set[Value]:
-        """As those of a graph, but not beyond the primitives in `stops`."""
+        """Returns `values` and all that they are computed from, but not beyond the primitives in `stops`."""
         return Graph([], [op for op in self.graph.ops if op.name not in stops], []).ancestors(values)
 
     def copied_input(self, value: Value) -> Value | None:
@@ -73,8 +73,9 @@ class Flat:
                 if op is None or not (op.equation is None or op.name in ("copy", "sharding_constraint", "transpose")):
                     return False
                 pending += op.inputs
-                transposes += [op.params["permutation"]] if op.name == "transpose" else []
-        for order in (order for order in reversed(transposes) if len(order) == len(permutation)):
+                if op.name == "transpose" and len(op.params["permutation"]) == len(permutation):
+                    transposes.append(op.params["permutation"])
+        for order in reversed(transposes):
             permutation = [permutation[axis] for axis in order]
         return value.shape == source.shape and permutation == sorted(permutation)
 
@@ -104,6 +105,7 @@ def _opened(op: Op) -> Graph | None:
 
 
 def _loop(op: Op, body: Graph, operands: Sequence[Value], constants: int, carries: int) -> Graph:
+    """Opens a loop into one iteration, in which each carry that changes reads its own result too."""
     inputs, entries, feedback = list(operands), [], {}
     for at in range(constants, constants + carries):
         if body.results[at - constants] is not body.inputs[at]:
@@ -118,6 +120,7 @@ def _loop(op: Op, body: Graph, operands: Sequence[Value], constants: int, carrie
 
 
 def _each(name: str, values: Sequence[Value], like: Sequence[Value]) -> list[Op]:
+    """Makes one op for each of `values`, whose result has the type of its partner in `like`."""
     return [Op(name, (value,), (own.fresh(),), params={"axis": 0}) for value, own in zip(values, like, strict=True)]
 
 

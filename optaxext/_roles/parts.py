@@ -1,8 +1,8 @@
-"""The parts of a fused kernel, from how it or its product is split."""
+"""Finds the parts of a fused kernel, from how the model splits it or its product."""
 
 import collections
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from optaxext._program.axis_rules import COPIES, ELEMENTWISE
 from optaxext._program.graph import Graph, Op, Value
@@ -22,21 +22,30 @@ def find_parts(graph: Graph, pieces: Sequence[Piece], axis: int, length: int) ->
     for (source, whole), own in by_source.items():
         ranges = sorted({(piece.after[axis].start, piece.after[axis].stop) for piece in own})
         starts, stops = zip(*ranges, strict=True)
-        is_tiled = (*starts, whole.stop) == (whole.start, *stops)
-        if is_tiled and {whole.start, whole.stop} <= bounds and not _are_rejoined(graph, source, own):
+        covers_whole = (*starts, whole.stop) == (whole.start, *stops)
+        if covers_whole and {whole.start, whole.stop} <= bounds and not _are_rejoined(graph, source, own):
             bounds.update(starts)
     return [stop - start for start, stop in itertools.pairwise(sorted(bounds))]
 
 
 def _are_rejoined(graph: Graph, source: Value, pieces: Sequence[Piece]) -> bool:
     """Whether two pieces are soon put together again, as the halves of a head are under a rotary embedding."""
-    arrivals: dict[Op, set[tuple[Value, Value]]] = collections.defaultdict(set)
+    joined: dict[Op, set[tuple[Value, Value]]] = collections.defaultdict(set)  # the pieces, and what they became
     for piece in pieces:
-        values = {piece.value}
-        for _ in range(_NEARBY):
-            reads = [(op, value) for value in values for op in graph.users.get(value, ())]
-            for op, value in reads:
-                if op.name in ("concatenate", "stack") and op.outputs[0].size <= source.size:
-                    arrivals[op].add((piece.value, value))
-            values = {made for op, _ in reads if op.name in _PASSING for made in op.outputs}
-    return any(all(len(set(side)) > 1 for side in zip(*own, strict=True)) for own in arrivals.values())
+        for op, operand in _nearby_reads(graph, piece.value):
+            if op.name in ("concatenate", "stack") and op.outputs[0].size <= source.size:
+                joined[op].add((piece.value, operand))
+    for pairs in joined.values():
+        origins, operands = zip(*pairs, strict=True)
+        if len(set(origins)) > 1 and len(set(operands)) > 1:
+            return True
+    return False
+
+
+def _nearby_reads(graph: Graph, start: Value) -> Iterator[tuple[Op, Value]]:
+    """Yields the ops that soon read what elementwise work makes of `start`, each with that operand."""
+    values = {start}
+    for _ in range(_NEARBY):
+        reads = [(op, value) for value in values for op in graph.users.get(value, ())]
+        yield from reads
+        values = {made for op, _ in reads if op.name in _PASSING for made in op.outputs}

@@ -9,7 +9,13 @@ PRODUCTS = frozenset({"conv_general_dilated", "dot_general", "ragged_dot_general
 
 
 class Operand(NamedTuple):
-    """Its axes that are summed, those that the result has from it alone, and those that count separate products."""
+    """The axes of one operand of a product.
+
+    Attributes:
+        summed: Those that the product sums over.
+        made: Those that the result has from this operand alone.
+        batched: Those that count separate products.
+    """
 
     summed: tuple[int, ...]
     made: tuple[int, ...]
@@ -25,17 +31,19 @@ def operand_of(op: Op, side: int) -> Operand:
     else:
         numbers = op.params["ragged_dot_dimension_numbers"]
         summed, batched = (tuple(axes[side]) for axes in numbers.dot_dimension_numbers)
-        batched += tuple(numbers.rhs_group_dimensions) * side
+        if side == 1:
+            batched += tuple(numbers.rhs_group_dimensions)
     made = tuple(axis for axis in range(len(op.inputs[side].shape)) if axis not in summed + batched)
     return Operand(summed, made, batched)
 
 
 def in_result(view: View, op: Op, side: int) -> View:
-    """`view` of one operand, with what is left of it in the result."""
+    """Carries the `view` of one operand over to the product's result."""
     if op.name == "dot_general":
         return carried(view, op, side)
     dims, made = [blurred((), size) for size in op.outputs[0].shape], operand_of(op, side).made
     places = [op.params["dimension_numbers"][2][1]] if op.name == "conv_general_dilated" else range(len(dims))
-    for old, new in zip(reversed(made), reversed(places), strict=False) if side else ():
-        dims[new] = view.dims[old]
+    if side == 1:  # the kernel
+        for old, new in zip(reversed(made), reversed(places), strict=False):
+            dims[new] = view.dims[old]
     return view._replace(dims=tuple(dims))

@@ -1,4 +1,4 @@
-"""From the uses of each leaf to its role and its `Axes`."""
+"""Turns the uses of each leaf into its role and its `Axes`."""
 
 import dataclasses
 import math
@@ -16,7 +16,7 @@ _PRODUCTS = (Kind.FACTOR, Kind.VECTOR_PRODUCT, Kind.PRODUCT)
 
 
 class Reading(NamedTuple):
-    """With a `doubt`, which says why, the rows and columns are unknown and `axes` has at most a stack."""
+    """What one leaf is to the model. A `doubt` says why its rows and columns are unknown, if they are."""
 
     role: str
     axes: Axes
@@ -24,46 +24,64 @@ class Reading(NamedTuple):
 
 
 def read_graph(graph: Graph, params: Mapping[str, Value]) -> dict[str, Reading]:
-    """What each of `params` is to the results of `graph`."""
-    flat = Flat.of(graph)
-    uses = Uses(flat, params)
-    experts = Experts(flat, uses)
-    # No gradient passes an argmax, so a head stays one where its choice is the next step's input.
-    hidden = flat.ancestors((value for op in uses.layers for value in op.inputs), stops=("argmax", "argmin"))
+    """Reads the role and the axes of each of `params` from how `graph` uses it."""
+    model = _Model(Flat.of(graph), params)
+    return {leaf: model.reading(leaf, value.shape) for leaf, value in params.items()}
 
-    telling = {leaf: _telling(flat, uses.of[leaf]) for leaf in params}
-    for is_product, find in ((True, experts.in_product), (False, experts.beside_products)):
-        for leaf, own in telling.items():
-            if own and (own[0].kind in _PRODUCTS) == is_product:
-                telling[leaf] = [_with_stack(use, find(params[leaf], use)) for use in own]
 
-    scales = {(use.op, params[leaf].shape) for leaf in params for use in telling[leaf] if use.kind is Kind.SCALING}
+class _Model:
+    def __init__(self, flat: Flat, params: Mapping[str, Value]) -> None:
+        self._graph, self._uses = flat.graph, Uses(flat, params)
+        self._deciding = _deciding_uses(flat, self._uses, params)
+        # No gradient passes an argmax, so a head stays one where its choice is the next step's input.
+        layer_inputs = [value for op in self._uses.layers for value in op.inputs]
+        self._hidden = flat.ancestors(layer_inputs, stops=("argmax", "argmin"))
+        self._scales: set[tuple[Op, tuple[int, ...]]] = set()
+        for leaf, uses in self._deciding.items():
+            self._scales.update((use.op, params[leaf].shape) for use in uses if use.kind is Kind.SCALING)
 
-    def is_shift(use: Use, shape: tuple[int, ...]) -> bool:
-        """Whether it is added right after a scale of its own shape, as in a norm over several axes."""
-        return use.kind is Kind.TABLE and any((op, shape) in scales for op in _multiplications(flat.graph, use.op))
-
-    def reading(leaf: str, shape: tuple[int, ...]) -> Reading:
-        if not (own := [_completed(use, shape) for use in telling[leaf]]):
+    def reading(self, leaf: str, shape: tuple[int, ...]) -> Reading:
+        uses = [_completed(use, shape) for use in self._deciding[leaf]]
+        if not uses:
             return Reading("unused", Axes())
-        use = own[0]
-        is_opaque_vector = use.kind is Kind.OPAQUE and sum(shape[axis] > 1 for axis in use.cols) < 2
-        if use.kind <= Kind.SCALING or is_opaque_vector or is_shift(use, shape):
-            return _vector(shape, frozenset().union(*(each.stack for each in own)))
-        is_head = hidden.isdisjoint(value for each in own for value in each.op.outputs)
-        if doubt := _doubt(own, shape):
-            stack = frozenset.intersection(*(each.stack for each in own))
-            return Reading(_role(use, is_head), Axes(stack=_spec(stack)), doubt)
-        if use.kind not in _PRODUCTS:
-            return Reading("embedding", _axes(use))
-        if not (use.rows and use.cols):
-            return _vector(shape, use.stack)._replace(role="head" if is_head and use.rows else "vector")
-        first = min(use.cols, key=lambda axis: (shape[axis] == 1, axis))
-        unit = math.prod(shape[axis] for axis in use.cols) // shape[first]
-        parts = tuple(unit * length for length in find_parts(flat.graph, uses.pieces[leaf], first, shape[first]))
-        return Reading(_role(use, is_head), _axes(use, parts if len(parts) > 1 < min(parts) else None))
+        first, stacks = uses[0], [use.stack for use in uses]
+        if self._is_vector(first, shape):
+            return _vector(shape, frozenset.union(*stacks))
+        is_head = all(self._hidden.isdisjoint(use.op.outputs) for use in uses)
+        if doubt := _doubt(uses, shape):
+            return Reading(_role(first, is_head), Axes(stack=_spec(frozenset.intersection(*stacks))), doubt)
+        if first.kind not in _PRODUCTS:
+            return Reading("embedding", _axes(first))
+        if not first.rows or not first.cols:
+            return _vector(shape, first.stack)._replace(role="head" if is_head and first.rows else "vector")
+        return Reading(_role(first, is_head), _axes(first, self._parts(leaf, shape, first.cols)))
 
-    return {leaf: reading(leaf, value.shape) for leaf, value in params.items()}
+    def _is_vector(self, use: Use, shape: tuple[int, ...]) -> bool:
+        if use.kind is Kind.OPAQUE:
+            return len([axis for axis in use.cols if shape[axis] > 1]) < 2
+        if use.kind is Kind.TABLE:  # a norm over several axes adds its shift right after a scale of the same shape
+            return any((op, shape) in self._scales for op in _multiplications(self._graph, use.op))
+        return use.kind <= Kind.SCALING
+
+    def _parts(self, leaf: str, shape: tuple[int, ...], cols: Collection[int]) -> tuple[int, ...] | None:
+        """The numbers of columns in the parts of a fused kernel, or None if it is not one."""
+        split_axis = min(cols, key=lambda axis: (shape[axis] == 1, axis))
+        unit = math.prod(shape[axis] for axis in cols) // shape[split_axis]
+        lengths = find_parts(self._graph, self._uses.pieces[leaf], split_axis, shape[split_axis])
+        parts = tuple(unit * length for length in lengths)
+        return parts if len(parts) > 1 and min(parts) > 1 else None
+
+
+def _deciding_uses(flat: Flat, uses: Uses, params: Mapping[str, Value]) -> dict[str, list[Use]]:
+    """For each leaf, the uses that decide its role, with the axes of experts moved to their stacks."""
+    experts = Experts(flat, uses)
+    deciding = {leaf: _of_highest_kind(flat, uses.of[leaf]) for leaf in params}
+    matrices = {leaf for leaf, own in deciding.items() if own and own[0].kind in _PRODUCTS}
+    # The matrices come first, since a bias is a stack only if it runs along a matrix's.
+    for leaf in sorted(deciding, key=lambda leaf: leaf not in matrices):
+        find_stack = experts.in_product if leaf in matrices else experts.beside_products
+        deciding[leaf] = [_with_stack(use, find_stack(params[leaf], use)) for use in deciding[leaf]]
+    return deciding
 
 
 def _role(use: Use, is_head: bool) -> str:
@@ -75,8 +93,8 @@ def _role(use: Use, is_head: bool) -> str:
     return "head" if is_head else "matrix"
 
 
-def _telling(flat: Flat, uses: Sequence[Use]) -> list[Use]:
-    """Those of the highest kind. A loss that holds a gradient, as a penalty does, uses each matrix transposed too."""
+def _of_highest_kind(flat: Flat, uses: Sequence[Use]) -> list[Use]:
+    """A loss that holds a gradient, as a penalty does, uses each matrix transposed too. Those uses do not count."""
     if len({(use.rows, use.cols) for use in uses}) > 1:
         uses = [use for use in uses if not (use.op.outputs and flat.is_under(use.op, "transpose"))] or uses
     highest = max((use.kind for use in uses), default=None)
@@ -84,7 +102,7 @@ def _telling(flat: Flat, uses: Sequence[Use]) -> list[Use]:
 
 
 def _multiplications(graph: Graph, op: Op, depth: int = 3) -> Iterator[Op]:
-    """Those that come just before `op`, with at most casts in between."""
+    """Yields the multiplications that come just before `op`, with at most casts in between."""
     for source in filter(None, map(graph.producers.get, op.inputs if depth else ())):
         if source.name in ("mul", "convert_element_type"):
             yield source
@@ -96,7 +114,7 @@ def _with_stack(use: Use, axes: set[int]) -> Use:
 
 
 def _completed(use: Use, shape: tuple[int, ...]) -> Use:
-    """With rows for a table, and a role for each axis of length 1: the one that is missing, or else its neighbour's."""
+    """Gives a table its rows. An axis of length 1 becomes the side that is missing, or else joins its neighbour."""
     rows, cols = set(use.rows), set(use.cols)
     if use.kind is Kind.TABLE:
         last = max(axis for axis in cols if shape[axis] > 1)
@@ -104,7 +122,10 @@ def _completed(use: Use, shape: tuple[int, ...]) -> Use:
     for axis in reversed(range(len(shape))):
         if axis not in rows | cols | use.stack:
             nearest = min(rows | cols, key=lambda own: (own < axis, abs(own - axis)), default=None)
-            (cols if not cols or (rows and nearest in cols) else rows).add(axis)
+            if not cols or (rows and nearest in cols):
+                cols.add(axis)
+            else:
+                rows.add(axis)
     return dataclasses.replace(use, rows=frozenset(rows), cols=frozenset(cols))
 
 

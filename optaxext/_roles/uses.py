@@ -1,4 +1,9 @@
-"""Follows each leaf through the program, to the operations that use it."""
+"""Follows each leaf through the program, to the operations that use it.
+
+A leaf stays a weight while it is cast, rearranged, masked or merged with other weights, and a `View` tracks where its
+axes lie meanwhile. It is used where it meets an activation: in a product, a lookup, a scaling or a sum. Kernels that
+have no axis rule hide what they do, and their operands are `Kind.OPAQUE`.
+"""
 
 import collections
 import dataclasses
@@ -10,7 +15,7 @@ from optaxext._program.axis_rules import COPIES, ELEMENTWISE
 from optaxext._program.graph import Op, Value
 from optaxext._roles.flat import Flat, is_carry
 from optaxext._roles.products import PRODUCTS, in_result, operand_of
-from optaxext._roles.views import MOVES, SLICES, View, blurred, carried, moved
+from optaxext._roles.views import MOVES, SLICES, View, carried, gathered, moved
 
 _ADDING = frozenset({"add", "add_any", "concatenate", "dynamic_update_slice", "select_n", "sub"})
 _REDUCING = frozenset({"argmax", "argmin", "reduce_max", "reduce_min", "reduce_prod", "reduce_sum"})
@@ -33,11 +38,19 @@ class Kind(enum.IntEnum):
     LOOKUP = enum.auto()
 
 
+class _Likeness(enum.IntEnum):
+    """How much an operand of a product is like its weight, and not like its input."""
+
+    NO_LEAF = enum.auto()
+    INPUT = enum.auto()  # it holds a leaf that was looked up, broadcast or mixed with data
+    WEIGHT = enum.auto()
+
+
 @dataclasses.dataclass(frozen=True)
 class Use:
-    """`rows`, `cols` and `stack` are axes of the leaf. One of length 1 may be in none.
+    """One use of a leaf by `op`. `rows`, `cols` and `stack` are axes of the leaf, and one of length 1 may be in none.
 
-    `scans_rows` if a loop takes some of the rows at a time, which may be layers that were stored as one matrix.
+    `scans_rows` is true if a loop takes some of the rows at a time, which may be layers that were stored as one matrix.
     """
 
     kind: Kind
@@ -59,7 +72,7 @@ class Piece:
 
 
 class Uses:
-    """One pass over the program, which finds these.
+    """The uses of all leaves, found in one pass over the program.
 
     Attributes:
         of: The uses of each leaf.
@@ -97,15 +110,16 @@ class Uses:
 
     def _follow_weight(self, view: View, op: Op, place: int) -> None:
         is_indexed = op.name == "gather" or (op.name == "dynamic_slice" and op.outputs[0] in self._varying)
-        if is_indexed and not place:
+        if is_indexed and place == 0:
             self._index(view, op)
         elif op.name in ELEMENTWISE or op.name in ("concatenate", "dynamic_update_slice"):
             self._combine(view, op, place)
-        elif op.name in MOVES and (not place or op.name in ("optimization_barrier", "stack")):
+        elif op.name in MOVES and (place == 0 or op.name in ("optimization_barrier", "stack")):
             self._move(self._weights, view, op, place)
         elif op.name not in _REDUCING:
             self._use(view, op, Kind.OPAQUE)
-            self.layers.update([op] * (view.rank > 1 and not view.looked_up))
+            if view.rank > 1 and not view.looked_up:
+                self.layers.add(op)
         elif (rest := carried(view, op, place)).rank > 1:
             _add(self._weights, op.outputs[0], rest)
         else:
@@ -145,24 +159,16 @@ class Uses:
         return any(len(own.dims) == len(view.dims) and all(own.axes([at]) for at in spanned) for own in products)
 
     def _index(self, view: View, op: Op) -> None:
-        shape, result, sizes = op.inputs[0].shape, op.outputs[0], op.params["slice_sizes"]
+        """Follows a weight through a gather or a dynamic slice. That is a lookup if data chooses, or if rows repeat."""
+        shape, sizes = op.inputs[0].shape, op.params["slice_sizes"]
         indexed = [at for at, size in enumerate(sizes) if size == 1 < shape[at]]
         is_data = not self._varying.isdisjoint(op.inputs[1:])
         if op.name == "gather":
-            numbers, dims = op.params["dimension_numbers"], list(carried(view, op, 0).dims)
-            indexed = [at for at in indexed if at not in numbers.operand_batching_dims]
-            gone = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
-            for at, to in zip((at for at in range(len(shape)) if at not in gone), numbers.offset_dims, strict=True):
-                dims[to] = view.dims[at] if sizes[at] == shape[at] else blurred(view.dims[at], sizes[at])
-            if not is_data and len(indexed) == 1 and len(op.inputs[1].shape) == 2:  # perhaps layers, in another order
-                (to,) = set(range(len(dims))) - set(numbers.offset_dims)
-                dims[to] = (
-                    dims[to] if numbers.operand_batching_dims else blurred(view.dims[indexed[0]], result.shape[to])
-                )
-            new = view._replace(dims=tuple(dims))
+            indexed = [at for at in indexed if at not in op.params["dimension_numbers"].operand_batching_dims]
+            new = gathered(view, op, reordered=indexed[0] if len(indexed) == 1 and not is_data else None)
         else:
             new = moved(view, op, 0)
-        is_lookup = is_data or result.size > math.prod(sizes)
+        is_lookup = is_data or op.outputs[0].size > math.prod(sizes)
         self._look_up(new, op, view.axes(indexed) if is_lookup else frozenset(), is_data)
 
     def _look_up(self, view: View, op: Op, axes: frozenset[int], is_data: bool) -> None:
@@ -175,20 +181,18 @@ class Uses:
             _add(self._weights, op.outputs[0], view)
 
     def _product(self, op: Op) -> None:
-        claims = [self._claim(op, side) for side in (0, 1)]
-        if claims == [2, 2] and op.name == "dot_general":
-            for side in (0, 1):
-                for view in self._weights[op.inputs[side]]:
-                    summed = view.summed | view.axes(operand_of(op, side).summed)
-                    _add(self._weights, op.outputs[0], in_result(view, op, side)._replace(summed=summed))
+        left, right = self._likeness(op, 0), self._likeness(op, 1)
+        if left is right is _Likeness.WEIGHT and op.name == "dot_general":
+            self._merge_weights(op)
             return
-        side = int(claims[1] >= claims[0])
+        side = 0 if left > right else 1
         weight, other, operand = op.inputs[side], op.inputs[1 - side], operand_of(op, side)
-        is_scaling = not operand.summed
-        self._end(other, op, Kind.SCALING if is_scaling else Kind.TABLE)
-        if is_scaling or not claims[side]:
-            self._end(weight, op, Kind.SCALING if is_scaling else Kind.TABLE)
-            self.layers.update([op] * (not is_scaling and any(self._is_frozen(op, own) for own in (0, 1))))
+        kind = Kind.TABLE if operand.summed else Kind.SCALING
+        self._end(other, op, kind)
+        if kind is Kind.SCALING or max(left, right) is _Likeness.NO_LEAF:
+            self._end(weight, op, kind)
+            if operand.summed and (self._is_frozen(op, 0) or self._is_frozen(op, 1)):
+                self.layers.add(op)
         elif self._is_one_hot(other) or self._is_resampled(op, side):
             for view in self._weights[weight]:
                 self._look_up(in_result(view, op, side), op, view.axes(operand.summed), is_data=True)
@@ -200,24 +204,30 @@ class Uses:
                 self._multiply(view, op, side)
         self._activations.add(op.outputs[0])
 
-    def _claim(self, op: Op, side: int) -> int:
-        """How much an operand is like a weight, and not like the input of one."""
+    def _merge_weights(self, op: Op) -> None:
+        """A product of two weights, such as LoRA's pair, is a weight again."""
+        for side in (0, 1):
+            for view in self._weights[op.inputs[side]]:
+                summed = view.summed | view.axes(operand_of(op, side).summed)
+                _add(self._weights, op.outputs[0], in_result(view, op, side)._replace(summed=summed))
+
+    def _likeness(self, op: Op, side: int) -> _Likeness:
         views = self._weights.get(op.inputs[side], ())
-        if not views or (op.name != "dot_general" and not side):
-            return 0
+        if not views or (op.name != "dot_general" and side == 0):
+            return _Likeness.NO_LEAF
         is_input = any(view.looked_up or view.is_mixed or view.is_broadcast for view in views)
-        return 1 if is_input or not operand_of(op, side).made else 2
+        return _Likeness.INPUT if is_input or not operand_of(op, side).made else _Likeness.WEIGHT
 
     def _is_resampled(self, op: Op, side: int) -> bool:
         """Whether a fixed matrix interpolates a table of shape (1, *positions, width), as for another image size."""
         other, summed = op.inputs[1 - side], operand_of(op, side).summed
         if op.name != "dot_general" or other in self._varying or other in self._activations or other in self._weights:
             return False
-        shapes = ((self._params[view.leaf].shape, view) for view in self._weights[op.inputs[side]])
-        return all(
-            len(shape) > 2 and shape[0] == 1 and not view.unstacked and len(shape) - 1 not in view.axes(summed)
-            for shape, view in shapes
-        )
+        for view in self._weights[op.inputs[side]]:
+            shape = self._params[view.leaf].shape
+            if len(shape) < 3 or shape[0] != 1 or view.unstacked or len(shape) - 1 in view.axes(summed):
+                return False
+        return True
 
     def _are_learned_queries(self, op: Op, side: int) -> bool:
         """Whether an operand is a table times a kernel. It is no merged weight, since only the kernel has its heads."""
@@ -236,8 +246,9 @@ class Uses:
                 self._record(view, op, Kind.LOOKUP, view.axes() - view.summed, view.summed)
 
     def _multiply(self, view: View, op: Op, side: int) -> None:
+        """Records a leaf's use as the weight of a product, whose summed axes are its rows."""
         operand, weight = operand_of(op, side), op.inputs[side]
-        rows, cols = (view.axes(dims) - view.looked_up for dims in operand[:2])
+        rows, cols = view.axes(operand.summed) - view.looked_up, view.axes(operand.made) - view.looked_up
         if view.looked_up and not (rows and cols):
             self._use(view, op, Kind.LOOKUP)
             return
@@ -245,12 +256,16 @@ class Uses:
             cols = frozenset(view.dims[operand.made[0]][-1].axes)
         if not rows and not cols:  # between two other weights
             rows, cols = frozenset(sorted(view.summed)[:1]), frozenset(sorted(view.summed)[1:])
-        rows, cols = rows or view.summed, cols or (view.summed if rows else cols)
+        if not rows:  # one of a merged pair, whose other side was summed with its partner
+            rows = view.summed
+        elif not cols:
+            cols = view.summed
         is_single = op.inputs[1 - side].size <= math.prod(weight.shape[at] for at in operand.summed)
         kind = Kind.PRODUCT if rows and cols and not is_single else Kind.VECTOR_PRODUCT
         self._record(view, op, kind, rows, cols)
         self.layers.add(op)
-        self.batched += [(weight, at) for at in operand.batched if rows and cols and view.axes([at])]
+        if rows and cols:
+            self.batched += [(weight, at) for at in operand.batched if view.axes([at])]
         _add(self._columns, op.outputs[0], in_result(view, op, side))
 
     def _is_frozen(self, op: Op, side: int) -> bool:
@@ -275,6 +290,7 @@ class Uses:
         )
 
     def _follow_columns(self, op: Op) -> None:
+        """Tracks a kernel's columns through its product's result, to find its bias and where it is split."""
         if op.name in MOVES - {"concatenate", "stack"}:
             for place, value in enumerate(op.inputs if op.name == "optimization_barrier" else op.inputs[:1]):
                 for view in self._columns.get(value, ()):
@@ -286,6 +302,7 @@ class Uses:
                 self._columns[op.outputs[0]] = views
 
     def _end(self, value: Value, op: Op, kind: Kind) -> None:
+        """Records a use of each leaf that `value` holds."""
         for view in self._weights.get(value, ()):
             self._use(view, op, kind)
 

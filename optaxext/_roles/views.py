@@ -70,7 +70,7 @@ class View(NamedTuple):
     def rank(self) -> int:
         """How many of the leaf's axes are left that are longer than 1, and were not looked up."""
         long = {axis for dim in self.dims for factor in dim if factor.size > 1 for axis in factor.axes}
-        return len(long - self.looked_up) + bool(self.summed)
+        return len(long - self.looked_up) + (1 if self.summed else 0)
 
     @property
     def is_broadcast(self) -> bool:
@@ -78,7 +78,7 @@ class View(NamedTuple):
 
 
 def moved(view: View, op: Op, place: int, output: int = 0) -> View:
-    """`view` of the operand at `place`, as it lies in one result of `op`."""
+    """Carries the `view` of the operand at `place` over to one result of `op`."""
     old, new = op.inputs[place].shape, op.outputs[output].shape
     if op.name == "reshape":
         order = op.params["dimensions"] or range(len(old))
@@ -100,11 +100,25 @@ def moved(view: View, op: Op, place: int, output: int = 0) -> View:
 
 
 def carried(view: View, op: Op, place: int, output: int = 0) -> View:
-    """The same by the axis rule of `op` alone, which drops the axes that it reduces."""
+    """Like `moved`, but goes by the axis rule of `op` alone, and so drops the axes that it reduces."""
     result = len(op.inputs) + output
     sources = {own[result]: own[place] for own in axis_mappings(op) if place in own and result in own}
     sizes = enumerate(op.outputs[output].shape)
     return view._replace(dims=tuple(view.dims[sources[at]] if at in sources else blurred((), n) for at, n in sizes))
+
+
+def gathered(view: View, op: Op, reordered: int | None) -> View:
+    """Carries `view` over to a gather's result. Fixed indices along `reordered` may be layers in another order."""
+    shape, sizes, numbers = op.inputs[0].shape, op.params["slice_sizes"], op.params["dimension_numbers"]
+    dims = list(carried(view, op, 0).dims)
+    dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
+    kept = [at for at in range(len(shape)) if at not in dropped]
+    for old, new in zip(kept, numbers.offset_dims, strict=True):
+        dims[new] = view.dims[old] if sizes[old] == shape[old] else blurred(view.dims[old], sizes[old])
+    if reordered is not None and len(op.inputs[1].shape) == 2 and not numbers.operand_batching_dims:
+        (new,) = set(range(len(dims))) - set(numbers.offset_dims)
+        dims[new] = blurred(view.dims[reordered], op.outputs[0].shape[new])
+    return view._replace(dims=tuple(dims))
 
 
 def blurred(dim: Dim, size: int) -> Dim:
@@ -113,13 +127,15 @@ def blurred(dim: Dim, size: int) -> Dim:
 
 
 def _reshaped(factors: Sequence[Factor], shape: Sequence[int]) -> tuple[Dim, ...]:
+    """Deals `factors` out to the axes of `shape`. It splits one that spans two axes, and merges two that do not fit."""
     pending, dims = [factor for factor in reversed(factors) if factor.size > 1], []
     for size in shape:
         dim = []
         while size > 1:
             factor = pending.pop()
             if size % factor.size and factor.size % size:
-                pending += blurred((factor, minor := pending.pop()), factor.size * minor.size)
+                minor = pending.pop()
+                pending += blurred((factor, minor), factor.size * minor.size)
                 continue
             if factor.size > size:
                 pending.append(factor._replace(size=factor.size // size))
@@ -131,6 +147,7 @@ def _reshaped(factors: Sequence[Factor], shape: Sequence[int]) -> tuple[Dim, ...
 
 
 def _cut(view: View, op: Op, output: int) -> View:
+    """Carries `view` over to one result of a slice, a split or an unstack."""
     if op.name == "slice":
         steps = op.params["strides"] or itertools.repeat(1)
         for at, kept in enumerate(map(range, op.params["start_indices"], op.params["limit_indices"], steps)):
@@ -146,12 +163,12 @@ def _cut(view: View, op: Op, output: int) -> View:
 
 
 def _narrowed(view: View, at: int, kept: range) -> View:
-    """`view` with only the `kept` entries along one of the array's axes."""
+    """Returns `view` with only the `kept` entries along the array's axis `at`."""
     major, *minors = [factor for factor in view.dims[at] if factor.size > 1] or [Factor((), 1)]
     unit, windows, dim = math.prod(factor.size for factor in minors), list(view.windows), None
     if major.stride and kept.step == 1 and not kept.start % unit and not kept.stop % unit:
         (axis,), first, last = major.axes, kept.start // unit, kept.stop // unit
-        dim = (*[major._replace(size=last - first)] * (last - first > 1), *minors)
+        dim = (major._replace(size=last - first), *minors) if last - first > 1 else tuple(minors)
         if len(windows[axis]) == major.size * major.stride:  # else the entries are not next to each other in the leaf
             windows[axis] = windows[axis][first * major.stride : last * major.stride]
     dim = blurred(view.dims[at], len(kept)) if dim is None else dim

@@ -228,10 +228,10 @@ def test_the_rule_leaves_a_softmax_loss_as_it_was(name, monkeypatch):
 
 
 @pytest.mark.parametrize("rows", slow_but([1024, 1021], 1024))
-def test_a_maximum_stores_only_bits(rows):
+def test_a_maximum_holds_less_than_a_mask_of_bytes(rows):
     x, head = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [(rows, 8), (8, rows)])
     grad = jax.jit(jax.grad(ox.tile(lambda head, x: (x @ head).max(1).sum(), 2**15)))
-    assert grad.lower(head, x).compile().memory_analysis().temp_size_in_bytes < 4 * rows * rows / 8
+    assert grad.lower(head, x).compile().memory_analysis().temp_size_in_bytes < rows * rows / 2
 
 
 @early_remat3

@@ -64,6 +64,10 @@ def whitened(grads):
     return grads | {"layers": grads["layers"] | {"kernel": whiten(grads["layers"]["kernel"])}}
 
 
+def primitives(graph):
+    return {each.name for op in graph.ops for each in calls.nested_ops(op)}
+
+
 def unconditional(graph):
     """The primitives that run whichever way the branches go."""
     for op in graph.ops:
@@ -87,6 +91,7 @@ def test_costly_work_stays_in_its_branch(tx):
     tx = optax.chain(tx, SGD)
     assert_all_in_backward(compare(scanned_loss, tx)[0])
     traced = ox.train_step(scanned_loss, tx).trace(weights(), tx.init(weights()), TOKENS)
+    assert {"eigh", "sort"} & primitives(Graph.of(traced.jaxpr))
     assert {"eigh", "sort"}.isdisjoint(unconditional(Graph.of(traced.jaxpr)))
 
 
@@ -100,6 +105,7 @@ def test_a_loop_in_a_branch_that_is_not_taken_never_starts():
     tx = optax.chain(sometimes(counted, 2), SGD)
     compare(scanned_loss, tx)
     traced = ox.train_step(scanned_loss, tx).trace(weights(), tx.init(weights()), TOKENS)
+    assert "while" in primitives(Graph.of(traced.jaxpr))
     assert "while" not in set(unconditional(Graph.of(traced.jaxpr)))
 
 
@@ -200,7 +206,13 @@ def test_a_mutable_array_gets_a_true_reason():
         return scale[...] * scanned_loss(params, tokens)
 
     report, _ = compare(loss, SGD, data=batches(1))
-    assert set(report.in_backward) == ALL or "jax.new_ref" in report.after_backward["layers/kernel"]
+    # Whether the array is left in the differentiated program depends on the version of JAX.
+    ops = Graph.of(jax.make_jaxpr(jax.value_and_grad(loss))(weights(), TOKENS))
+    if ops.effects:
+        assert set(report.after_backward) == ALL
+        assert "jax.new_ref" in report.after_backward["layers/kernel"]
+    else:
+        assert_all_in_backward(report)
 
 
 @pytest.mark.parametrize("name", ["held_until", "ordered_after", "_plus_nothing", "optaxext_mark", "fence"])

@@ -12,6 +12,8 @@ from jax.experimental import io_callback
 from jax.sharding import AxisType, NamedSharding
 
 import optaxext as ox
+from optaxext._program import calls
+from optaxext._program.graph import Graph
 from optaxext._rewrite import tiles
 from tests.helpers import assert_close
 from tests.step.naive_models import MODELS, decoder, tokens_of
@@ -84,7 +86,7 @@ def centred_loss(params, x):
         (centred_loss, 512, 4.5, SGD, ["Nested remat"]),
     ],
 )
-def test_the_cheapest_measures_are_taken(loss, rows, limit, tx, words):
+def test_each_limit_is_met_and_the_report_names_its_measures(loss, rows, limit, tx, words):
     params, x = 0.1 * weights((36, 96, 96)), weights((rows, 96))
     report, _ = compare(loss, tx, params, [(x,)], memory_limit=limit * params.nbytes)
     assert report.peak_bytes <= limit * params.nbytes
@@ -100,6 +102,9 @@ def test_small_unrolled_layers_take_a_large_batch_in_one_loop():
     params, x = weights([(16, 16)] * 8), weights((8192, 16))
     report, _ = compare(loss, SGD, params, [(x,)], memory_limit=2 * x.nbytes)
     assert report.peak_bytes <= 2 * x.nbytes
+    traced = ox.train_step(loss, SGD, memory_limit=2 * x.nbytes).trace(params, SGD.init(params), x)
+    ops = [each for op in Graph.of(traced.jaxpr).ops for each in calls.nested_ops(op)]
+    assert len([op for op in ops if op.name == "scan" and calls.has_product(op)]) == 1
     refused = ox.describe_step(ox.train_step(loss, SGD, memory_limit=1), params, SGD.init(params), x)
     assert refused.peak_bytes < 3 * x.nbytes
 

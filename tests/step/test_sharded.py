@@ -95,6 +95,7 @@ def test_tiles_and_remat_inside_shard_map_keep_replicated_weights_replicated():
         lambda *own: lax.pmean(lean(*own), "data"), mesh=mesh, in_specs=(P(), P("data")), out_specs=P()
     )
     params, tokens = weights({"embed": (256, 8), "up": (8, 64), "head": (8, 256)}), jnp.arange(256)
+    assert "stablehlo.while" in jax.jit(jax.grad(mapped)).lower(params, tokens).as_text()  # a loop over tiles
     assert_close(jax.jit(jax.grad(mapped))(params, tokens), jax.grad(own_loss)(params, tokens), rtol=2e-4, atol=2e-6)
 
 
