@@ -14,7 +14,10 @@ def varying_axes(leaf: Any) -> frozenset[Any]:
 
 
 def behind_barrier(arrays: Sequence[Any], first: Sequence[Any] = ()) -> list[Any]:
-    """`arrays`, after those in `first`. One barrier for all would type each as varying wherever any of them does."""
+    """Returns `arrays` once those in `first` exist.
+
+    One barrier for all would type each as varying wherever any of them does.
+    """
     groups: dict[frozenset[Any], dict[int, Any]] = {}
     for at, array in enumerate(arrays):
         groups.setdefault(varying_axes(array), {})[at] = array

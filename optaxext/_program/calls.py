@@ -46,7 +46,7 @@ def operand_places(op: Op, index: int) -> Sequence[int]:
     if op.name == "while":
         tested = op.params["cond_nconsts"]
         return places[tested:] if index else [*places[:tested], *places[len(places) - len(op.outputs) :]]
-    return places[op.name == "cond" :]
+    return places[1:] if op.name == "cond" else places
 
 
 def nested_ops(op: Op) -> Iterator[Op]:
@@ -101,7 +101,7 @@ def is_batched_while(op: Op) -> bool:
 
 
 def run_programs(op: Op, functions: Sequence[Function], arguments: Sequence[Any]) -> Sequence[Any]:
-    """`op` with `functions` in place of its programs. A call loses its custom derivative rule."""
+    """Runs `op` with `functions` in place of its programs. A call loses its custom derivative rule."""
     with op.context():
         if op.name == "cond" and (platforms := op.params.get("branches_platforms")):
             pairs = zip(platforms, functions, strict=True)
@@ -130,12 +130,12 @@ def run_programs(op: Op, functions: Sequence[Function], arguments: Sequence[Any]
 def run_scan(body: Function, arguments: Sequence[Any], constants: int, carries: int, **settings: Any) -> list[Any]:
     """`lax.scan` with the flat operands and results of its primitive."""
 
-    def trip(carry: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:
+    def iteration(carry: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:
         results = list(body(*arguments[:constants], *carry, *rows))
         return results[:carries], results[carries:]
 
     first, rows = list(arguments[constants : constants + carries]), list(arguments[constants + carries :])
-    last, stacks = lax.scan(trip, first, rows, **settings)
+    last, stacks = lax.scan(iteration, first, rows, **settings)
     return [*last, *stacks]
 
 
@@ -155,7 +155,7 @@ def retraced(op: Op, function: Function, inputs: Sequence[Value] | None = None) 
 
 
 def with_programs(op: Op, change: Callable[[Graph], Function]) -> list[Op]:
-    """`op` with each program changed. That happens inside the new op's trace, where its mesh axes are known."""
+    """Returns `op` with each program changed. That happens inside the new op's trace, where its mesh axes are known."""
     functions = [lambda *same, program=program: change(program)(*same) for program in programs(op)]
     return retraced(op, lambda *arguments: run_programs(op, functions, arguments))
 
@@ -183,7 +183,7 @@ def inlined(op: Op) -> Graph | None:
 
 
 def inline_jits(graph: Graph) -> Graph:
-    """The one kind of inlining that is right before differentiation too."""
+    """Inlines each jit. No other call may be inlined before differentiation, which needs its rule."""
     return graph.expanded(lambda op: inlined(op) if op.name == "jit" else None)
 
 

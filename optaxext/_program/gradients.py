@@ -1,7 +1,7 @@
 """Where each value of a training step stands: in which backward pass it lies, and whose gradient it is made of.
 
-A value that a gradient reaches by way of arrays alone is *bulk*. One that it reaches only by way of a few numbers, as
-it does the norm, is a *global reduction*.
+A value that a gradient reaches by way of arrays alone, such as a new moment, is *full-size*. One that it reaches only
+by way of a few numbers, as it does the norm, is a *global reduction*.
 """
 
 from collections.abc import Collection, Mapping
@@ -19,11 +19,11 @@ Donations = Mapping[Value, Value | None]
 
 
 class GradientFlow:
-    """It is keyed by values, so it stays true of those that a later pass keeps.
+    """The analysis of one step. It is keyed by values, so it stays true of those that a later pass keeps.
 
     Attributes:
         passes: The index of the backward pass that computes a value.
-        owners: The leaves whose gradients a bulk value is made of.
+        owners: The leaves whose gradients a full-size value is made of.
         sources: The latest pass that a value reads, and the gradient if it reads only one of that pass.
         buffers: Sums of a gradient and an array of the state, as under `accumulate`, each with that array.
     """
@@ -43,58 +43,83 @@ class GradientFlow:
         return flow
 
     def pass_of(self, op: Op) -> int | None:
-        """None for an op of the forward pass or of the optimizer."""
+        """The index of the backward pass that `op` belongs to. None for the forward pass and the optimizer."""
         return max((self.passes[value] for value in op.outputs or op.inputs if value in self.passes), default=None)
 
-    def bulk(self, op: Op) -> list[Value]:
+    def full_size_inputs(self, op: Op) -> list[Value]:
         return [value for value in op.inputs if value in self.owners]
 
     def leaves_of(self, op: Op) -> frozenset[str]:
-        return (
-            frozenset([op.leaf])
-            if op.leaf is not None
-            else frozenset().union(*map(self.owners.__getitem__, self.bulk(op)))
-        )
+        """The leaves whose gradients `op` reads in full size."""
+        if op.leaf is not None:
+            return frozenset([op.leaf])
+        return frozenset().union(*(self.owners[value] for value in self.full_size_inputs(op)))
 
-    def is_gate(self, op: Op) -> bool:
-        """Whether `op` is a loop of zero or one trips that gradients reach only inside buffers."""
-        bulk = self.bulk(op)
-        return bool(bulk) and all(value in self._state for value in bulk) and runs_at_most_once(op)
+    def is_conditional_step(self, op: Op) -> bool:
+        """Whether `op` is a loop of at most one iteration that gradients reach only in buffers, as in `accumulate`."""
+        arrays = self.full_size_inputs(op)
+        return bool(arrays) and all(value in self._state for value in arrays) and runs_at_most_once(op)
 
     def visit(self, op: Op) -> None:
         """Takes in the next op."""
-        earlier = [self.passes[value] for value in op.inputs if value in self.passes]
-        if op.name == PASS_START or (earlier and op.leaf is None and op.label is not Label.LOSS):
-            index = op.params["index"] if op.name == PASS_START else max(earlier)
+        index = self._backward_pass_of(op)
+        if index is not None:
             self.passes |= dict.fromkeys(op.outputs, index)
             self.sources |= dict.fromkeys(op.outputs, (index, None))
             return
-        is_gate, bulk, leaves = self.is_gate(op), self.bulk(op), self.leaves_of(op)
-        if op.label is not Label.LOSS and (read := [self.sources[v] for v in op.inputs if v in self.sources]):
-            index = max(at for at, _ in read)
-            first, *others = {gradient for at, gradient in read if at == index}
-            sole = op.outputs[0] if op.leaf is not None else None if others or is_gate else first
-            self.sources |= dict.fromkeys(op.outputs, (index, sole))
-        if is_gate:
-            self.buffers |= {value: self._state[value] for value in bulk}
+        self._note_sources(op)
+        if self.is_conditional_step(op):
+            self.buffers |= {value: self._state[value] for value in self.full_size_inputs(op)}
+        else:
+            self._note_owners(op)
+            self._note_new_state(op)
+
+    def _backward_pass_of(self, op: Op) -> int | None:
+        """A backward pass ends where it hands a gradient or the loss to the optimizer."""
+        if op.name == PASS_START:
+            return int(op.params["index"])
+        if op.leaf is not None or op.label is Label.LOSS:
+            return None
+        return max((self.passes[value] for value in op.inputs if value in self.passes), default=None)
+
+    def _note_sources(self, op: Op) -> None:
+        read = [self.sources[value] for value in op.inputs if value in self.sources]
+        if not read or op.label is Label.LOSS:
             return
-        is_whole = op.leaf is None and leaves.isdisjoint(self._scanned)
-        least = max(2, min([FEW, *(value.size for value in bulk)]) if is_whole else 0)
+        latest = max(index for index, _ in read)
+        gradients = {gradient for index, gradient in read if index == latest}
+        only_gradient = None
+        if op.leaf is not None:
+            only_gradient = op.outputs[0]
+        elif len(gradients) == 1 and not self.is_conditional_step(op):
+            (only_gradient,) = gradients
+        self.sources |= dict.fromkeys(op.outputs, (latest, only_gradient))
+
+    def _note_owners(self, op: Op) -> None:
+        """A stack's statistic with one number a layer is full-size too, since its layers can step one by one."""
+        leaves, least_size = self.leaves_of(op), 2
+        if op.leaf is None and leaves.isdisjoint(self._scanned):
+            least_size = min([FEW, *(value.size for value in self.full_size_inputs(op))])
+        if leaves:
+            self.owners |= {value: leaves for value in op.outputs if value.size >= least_size}
+
+    def _note_new_state(self, op: Op) -> None:
+        """Takes a result for the next value of the first array of the state that has its type."""
         stored = [value for value in op.inputs if value in self._state]
         for value in op.outputs:
-            if leaves and value.size >= least:
-                self.owners[value] = leaves
-            if old := next((old for old in stored if old.has_type_of(value)), None):
-                self._state[value] = self._state[old]
+            alike = [old for old in stored if old.has_type_of(value)]
+            if alike:
+                self._state[value] = self._state[alike[0]]
 
 
 def find_donations(graph: Graph, stored: int, flow: GradientFlow) -> Donations:
-    """The first `stored` results replace the first `stored` arguments."""
+    """Finds what each value may overwrite. The first `stored` results replace the first `stored` arguments."""
     pairs = zip(graph.results[:stored], graph.inputs, strict=False)
     donations = {new: old if new.has_type_of(old) else None for new, old in pairs}
-    gated = graph.descendants(value for op in graph.ops if flow.is_gate(op) for value in op.outputs)
+    steps = filter(flow.is_conditional_step, graph.ops)
+    after_steps = graph.descendants(value for op in steps for value in op.outputs)
     for value, old in flow.buffers.items():
         # A buffer that is read again after the inner step cannot be overwritten before it.
-        if all(gated.isdisjoint(op.outputs) for op in graph.users[old]):
+        if all(after_steps.isdisjoint(op.outputs) for op in graph.users[old]):
             donations[value] = old
     return donations

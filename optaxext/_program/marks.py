@@ -32,7 +32,7 @@ class GradientOf:
 
 
 def mark(value: Any, label: Hashable, *others: Any) -> Any:
-    """`value`. The label survives `jit`. Derivatives and `vmap` drop it, so nothing's correctness may depend on it."""
+    """Returns `value` with a label. That survives `jit`, but not derivatives and `vmap`, so no result may need it."""
     return _mark_p.bind(value, *others, label=label) if isinstance(value, jax.core.Tracer) else value
 
 

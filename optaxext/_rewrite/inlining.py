@@ -60,43 +60,64 @@ def inline_optimizer(graph: Graph, stacks: Mapping[str, Stack], state: Sequence[
     A branch becomes a `select` of its results. Only its cheap ops then run whichever way it goes: each of the others
     gets a branch of its own.
     """
-    flow = GradientFlow(state, stacks)
-    guards: set[Any] = set()  # the equations of the branches made here
-    bypassed: set[Value] = set()
+    inlining = _Inlining(GradientFlow(state, stacks), stacks)
+    graph = graph.expanded(inlining.visit)
+    # A second backward pass would otherwise compare its own gradient with the largest entry of the first pass's.
+    graph = seal_decisions(graph, inlining.flow.owners.__contains__, only_selections=True)
+    return graph.rebuilt(graph.ops)
 
-    def opened(op: Op) -> Graph | None:
-        leaves = flow.leaves_of(op)
-        if op.equation in guards or flow.is_gate(op) or (len(leaves) < 2 and leaves.isdisjoint(stacks)):
-            return None
-        if calls.is_call(op):
-            return calls.inlined(op)
-        if numbers := {new: old for new, old in _passed_through(op).items() if new.size == 1 and new not in bypassed}:
-            return _bypassed(op, numbers, bypassed)
-        if op.name != "cond" and not calls.runs_at_most_once(op):
-            return None
-        if len(leaves) == 1 and (op.params.get("branches_platforms") or all(value.size > 1 for value in op.outputs)):
-            bulk, layers = flow.bulk(op)[0], stacks[min(leaves)].layers
-            if any(slicing_into(op, {op.inputs.index(bulk): axis}, layers) for axis in range(len(bulk.shape))):
-                return None
-        return _selected(op)
 
-    def visit(op: Op) -> Graph | None:
+class _Inlining:
+    """Sees each op in turn, and follows the gradients through those that stay."""
+
+    def __init__(self, flow: GradientFlow, stacks: Mapping[str, Stack]) -> None:
+        self.flow, self._stacks = flow, stacks
+        self._own_branches: set[Any] = set()  # the equations of the branches that are made here
+        self._bypassed: set[Value] = set()
+
+    def visit(self, op: Op) -> Graph | None:
         if op.label is Label.ORDERED:
             return Graph([], [], op.inputs[1:])
         if op.name == _GUARDED:
-            flag, inner = op.inputs[0], op.params["op"].on(op.inputs[1:], [value.fresh() for value in op.outputs])
-            if inside := opened(inner):
-                return Graph([], _guarded(inside.ops, flag), inside.results)
-            ops = calls.retraced(inner, functools.partial(_run_if, inner), op.inputs)
-            guards.update(each.equation for each in ops if each.equation)
-            return Graph([], ops, inner.outputs)
-        if (inside := opened(op)) is None:
-            flow.visit(op)
+            return self._opened_or_in_branch(op)
+        inside = self._opened(op)
+        if inside is None:
+            self.flow.visit(op)
         return inside
 
-    # A second backward pass would otherwise compare its own gradient with the largest entry of the first pass's.
-    graph = seal_decisions(graph.expanded(visit), flow.owners.__contains__, only_selections=True)
-    return graph.rebuilt(graph.ops)
+    def _opened_or_in_branch(self, guarded: Op) -> Graph:
+        flag, *operands = guarded.inputs
+        op = guarded.params["op"].on(operands, [value.fresh() for value in guarded.outputs])
+        if inside := self._opened(op):
+            return Graph([], _guarded(inside.ops, flag), inside.results)
+        ops = calls.retraced(op, functools.partial(_run_if, op), guarded.inputs)
+        self._own_branches.update(each.equation for each in ops if each.equation)
+        return Graph([], ops, op.outputs)
+
+    def _opened(self, op: Op) -> Graph | None:
+        """Returns the ops that take the place of `op`, or None if it can stay."""
+        leaves = self.flow.leaves_of(op)
+        is_in_the_way = len(leaves) > 1 or not leaves.isdisjoint(self._stacks)
+        if not is_in_the_way or op.equation in self._own_branches or self.flow.is_conditional_step(op):
+            return None
+        if calls.is_call(op):
+            return calls.inlined(op)
+        numbers = {new: old for new, old in _passed_through(op).items() if new.size == 1 and new not in self._bypassed}
+        if numbers:
+            return _bypassed(op, numbers, self._bypassed)
+        if op.name != "cond" and not calls.runs_at_most_once(op):
+            return None
+        if len(leaves) == 1 and self._can_run_by_layers(op, self._stacks[min(leaves)].layers):
+            return None
+        return _selected(op)
+
+    def _can_run_by_layers(self, branch: Op, layers: int) -> bool:
+        returns_numbers = any(value.size <= 1 for value in branch.outputs)
+        if returns_numbers and not branch.params.get("branches_platforms"):
+            return False
+        stack = self.flow.full_size_inputs(branch)[0]
+        place = branch.inputs.index(stack)
+        return any(slicing_into(branch, {place: axis}, layers) for axis in range(len(stack.shape)))
 
 
 def _passed_through(op: Op) -> dict[Value, Value]:
@@ -110,18 +131,22 @@ def _passed_through(op: Op) -> dict[Value, Value]:
         bare = branch.expanded(lambda each: Graph([], [], each.inputs) if each.name == "optimization_barrier" else None)
         operands = dict(zip(branch.inputs, op.inputs[1:], strict=True))
         origins.append([operands.get(value) for value in bare.results])
-    return {
-        value: first for value, first, *rest in zip(op.outputs, *origins, strict=True) if first and set(rest) <= {first}
-    }
+    passed = {}
+    for result, first, *others in zip(op.outputs, *origins, strict=True):
+        if first is not None and all(other is first for other in others):
+            passed[result] = first
+    return passed
 
 
 def _bypassed(op: Op, sources: Mapping[Value, Value], bypassed: set[Value]) -> Graph:
+    """Returns `op` with its `sources` in place of those results. It adds the copy's own results to `bypassed`."""
     copy = op.on(op.inputs, [value.fresh() for value in op.outputs])
     bypassed.update(copy.outputs)
     return Graph([], [copy], [sources.get(old, new) for old, new in zip(op.outputs, copy.outputs, strict=True)])
 
 
 def _selected(op: Op) -> Graph:
+    """Turns a branch, or a loop of at most one iteration, into the ops of all its sides and a choice of results."""
     if op.name == "cond":
         which, branches = op.inputs[0], [branch.applied(op.inputs[1:]) for branch in calls.programs(op)]
     else:
@@ -138,7 +163,7 @@ def _selected(op: Op) -> Graph:
 
 
 def _guarded(ops: Sequence[Op], flag: Value) -> list[Op]:
-    """`ops`, with those that may not run in vain wrapped until their turn comes to be inlined or given a branch."""
+    """Wraps those of `ops` that may run only if `flag` is set. In their turn they are inlined or get a branch."""
     wrapped = []
     for op in ops:
         if op.name == _GUARDED:
@@ -152,7 +177,7 @@ def _guarded(ops: Sequence[Op], flag: Value) -> list[Op]:
 
 
 def _is_cheap(op: Op) -> bool:
-    """What is unknown, such as a callback or a kernel, is not."""
+    """Whether `op` may run in a branch that was not taken. An unknown one, such as a kernel, may not."""
     is_known = op.name in RULES or op.name.startswith("random_") or op.name in ("cond", "fence", "platform_index")
     return not op.effects and op.name not in _COSTLY and (is_known or calls.is_call(op) or calls.runs_at_most_once(op))
 

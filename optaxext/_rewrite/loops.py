@@ -1,4 +1,4 @@
-"""A scan that also runs, in each trip, one block of the ops around it."""
+"""A scan that also runs, in each iteration, one block of the ops around it."""
 
 import dataclasses
 import heapq
@@ -73,6 +73,16 @@ class Moved:
     exits: dict[Value, Region | None]  # what the rest of the step needs of those, each with what it overwrites
 
 
+def _with_writes(body: Graph, regions: Mapping[int, Region]) -> Graph:
+    """Writes the results at these positions into their regions, unless an inner loop has done that."""
+    ops, results = list(body.ops), list(body.results)
+    for at, region in regions.items():
+        if results[at].shape != region.buffer.shape:
+            ops.append(region.write(results[at]))
+            results[at] = ops[-1].outputs[0]
+    return Graph(body.inputs, ops, results)
+
+
 class Loop:
     """Replaces `scan` and the `moved` ops. What they read is computed block by block too, where that can be done.
 
@@ -94,7 +104,7 @@ class Loop:
         block_source: BlockSource,
         sink_inside: Callable[[Graph, Collection[Value], Mapping[int, Region]], Graph],
     ) -> None:
-        """`derived` are the scanned inputs that come from `params`. `sink_inside` rewrites a trip that scans them."""
+        """`derived` are the scanned inputs that come from `params`. `sink_inside` rewrites a body that scans them."""
         self._graph, self._scan, self._moved, self._derived, self._params = graph, scan, moved, derived, params
         self._count, self._index = scan.params["length"], Value(jax.core.ShapedArray((), jnp.int32))
         self._stored = {value: target for value, target in moved.exits.items() if target is not None}
@@ -104,10 +114,10 @@ class Loop:
         self.overwritten = [target.buffer for target in self._stored.values()]
         self.buffers = {value: target.buffer.fresh() for value, target in self._stored.items() if target.splits}
         self._steps, self._outside = self._trace_back(block_source)
-        self._body, self._fixed = self._trip_graph(sink_inside)
+        self._body, self._fixed = self._new_body(sink_inside)
 
     def op(self, indices: Value) -> Op:
-        """`indices` numbers the trips. It is an input so that the loop can be made to wait."""
+        """`indices` numbers the iterations. It is an input so that the loop can be made to wait."""
         (constants, carries), rows = calls.scan_parts(self._scan), calls.scanned_inputs(self._scan)
         first, own = self._scan.inputs[constants : constants + carries], [v for v in rows if v not in self._derived]
         stored = [self.buffers.get(value, value) for value in self._stored]
@@ -117,7 +127,7 @@ class Loop:
         return Op("loop", inputs, outputs + totals, self._run, effects=self._scan.effects)
 
     def _trace_back(self, block_source: BlockSource) -> tuple[list[tuple[Op, Slicing]], list[Part]]:
-        """The ops of a trip in order, and what they read from outside the loop."""
+        """Returns the ops of an iteration in order, and what they read from outside the loop."""
         positions, producers = self._graph.positions, self._graph.producers
         steps = [(positions[op], op, slicing) for op, slicing in self._moved.slicings.items()]
         pending: list[tuple[int, int, Value, int | None]] = []
@@ -127,9 +137,8 @@ class Loop:
             for value, axis in parts:
                 if value not in self._moved.axes and (value, axis) not in seen:
                     seen.add((value, axis))
-                    heapq.heappush(
-                        pending, (-positions[producers[value]] if value in producers else 1, len(seen), value, axis)
-                    )
+                    position = positions[producers[value]] if value in producers else -1
+                    heapq.heappush(pending, (-position, len(seen), value, axis))  # the latest comes first
 
         want([(value, 0) for value in self._derived])
         for _, op, slicing in list(steps):
@@ -148,51 +157,52 @@ class Loop:
             want([(each, slicing.axes.get(place)) for place, each in enumerate(op.inputs)])
         return [(op, slicing) for _, op, slicing in sorted(steps, key=lambda step: step[0])], outside
 
-    def _trip_graph(self, sink_inside: Any) -> tuple[Graph, list[Value]]:
-        """The new scan's body, and the values that are the same in every trip."""
+    def _new_body(self, sink_inside: Any) -> tuple[Graph, list[Value]]:
+        """Returns the new scan's body, and the values that are the same in every iteration."""
         (body,), (constants, carries) = calls.programs(self._scan), calls.scan_parts(self._scan)
-        held = {value: target.buffer.fresh() for value, target in self._stored.items()}
-        regions = {value: self._narrowed(target, self._moved.axes[value]) for value, target in self._stored.items()}
-        writes = {value: Region(held[value], region.splits) for value, region in regions.items()}
-        carried = {regions[value]: region for value, region in writes.items()}
-
-        reads: dict[Part, Op] = {}
-        for value, axis in (part for part in self._outside if part[1] is not None):
-            source = self._graph.producers.get(value)
-            region = self._narrowed(
-                source.params["region"] if source and source.name == "read" else Region(value), axis
-            )
-            is_narrow = value in self._params and value.aval.dtype.itemsize < 4
-            reads[value, axis] = carried.get(region, region).read(is_guarded=region in carried or is_narrow)
+        # Each buffer is carried. An iteration reads and writes its own region of the carried one.
+        outer = [self._narrowed(target, self._moved.axes[value]) for value, target in self._stored.items()]
+        writes = [Region(region.buffer.fresh(), region.splits) for region in outer]
+        reads = self._reads(dict(zip(outer, writes, strict=True)))
         parts = [reads[part].outputs[0] if part in reads else part[0] for part in self._outside]
 
         carry = [value.fresh() for value in body.inputs[constants : constants + carries]]
         pairs = zip(body.inputs[constants + carries :], calls.scanned_inputs(self._scan), strict=True)
-        rows = [inner.fresh() for inner, outer in pairs if outer not in self._derived]
+        rows = [inner.fresh() for inner, stack in pairs if stack not in self._derived]
         inputs = (self._index, *parts, *self._scan.inputs[:constants], *carry, *rows)
-        trip = Op("trip", inputs, self._trip_types(body, carries), self._trip, effects=self._scan.effects)
+        work = Op("iteration", inputs, self._result_types(body, carries), self._iteration, effects=self._scan.effects)
         is_nested = any(map(scans_arrays, body.ops))
-        ops = [*reads.values(), *(calls.retraced(trip, self._trip) if is_nested else [trip])]
-        own = [*carry, *held.values(), self._index, *rows]
-        graph = Graph.around(ops, trip.outputs)
-        indices = [index for region in writes.values() for index in region.operands]
-        graph = Graph([*(v for v in dict.fromkeys([*graph.inputs, *indices]) if v not in own), *own], ops, trip.outputs)
-        if is_nested:
-            stacks = [op.outputs[0] for (value, _), op in reads.items() if value in self._params or op.inputs[0] in own]
-            graph = sink_inside(graph, stacks, dict(enumerate(writes.values(), carries)))
+        ops = [*reads.values(), *(calls.retraced(work, self._iteration) if is_nested else [work])]
 
-        ops, results = list(graph.ops), list(graph.results)
-        for at, region in enumerate(writes.values(), carries):
-            if results[at].shape != region.buffer.shape:
-                ops.append(region.write(results[at]))
-                results[at] = ops[-1].outputs[0]
-        fixed = graph.inputs[: -len(own)]
-        return Graph(graph.inputs, ops, results), list(fixed)
+        varying = [*carry, *(region.buffer for region in writes), self._index, *rows]
+        needed = [*Graph.around(ops, work.outputs).inputs, *(value for region in writes for value in region.operands)]
+        fixed = [value for value in dict.fromkeys(needed) if value not in varying]
+        graph = Graph([*fixed, *varying], ops, work.outputs)
+        if is_nested:
+            stacks = []
+            for (value, _), read in reads.items():
+                if value in self._params or read.inputs[0] in varying:
+                    stacks.append(read.outputs[0])
+            graph = sink_inside(graph, stacks, dict(enumerate(writes, carries)))
+        return _with_writes(graph, dict(enumerate(writes, carries))), fixed
+
+    def _reads(self, carried: Mapping[Region, Region]) -> dict[Part, Op]:
+        """The ops that read an iteration's blocks of outside values, from the `carried` buffer where there is one."""
+        reads: dict[Part, Op] = {}
+        for value, axis in self._outside:
+            if axis is None:
+                continue
+            source = self._graph.producers.get(value)
+            whole = source.params["region"] if source and source.name == "read" else Region(value)
+            region = self._narrowed(whole, axis)
+            is_narrow = value in self._params and value.aval.dtype.itemsize < 4
+            reads[value, axis] = carried.get(region, region).read(is_guarded=region in carried or is_narrow)
+        return reads
 
     def _narrowed(self, region: Region, axis: int | None) -> Region:
         return region.narrowed(axis or 0, self._count, self._index)
 
-    def _trip_types(self, body: Graph, carries: int) -> tuple[Value, ...]:
+    def _result_types(self, body: Graph, carries: int) -> tuple[Value, ...]:
         def block(value: Value) -> Value:
             return Value(
                 value.aval.update(shape=Block(0, 1, self._count).shape(value.shape, self._moved.axes[value] or 0))
@@ -207,8 +217,8 @@ class Loop:
             *(Value(op.outputs[0].aval.update(dtype=sum_dtype(op.outputs[0].aval.dtype))) for op in self._partial),
         )
 
-    def _trip(self, index: jax.Array, *arguments: Any) -> list[Any]:
-        """The scan's own body between the blocks of the ops before and after it."""
+    def _iteration(self, index: jax.Array, *arguments: Any) -> list[Any]:
+        """Runs the scan's own body between the blocks of the ops before and after it."""
         axes, (constants, carries), block = self._moved.axes, calls.scan_parts(self._scan), Block(index, 1, self._count)
         parts, rest = dict(zip(self._outside, arguments, strict=False)), arguments[len(self._outside) :]
 
@@ -218,10 +228,11 @@ class Loop:
             return parts[value, axis]
 
         def run(is_moved: bool) -> None:
-            for op, slicing in (step for step in self._steps if (step[0] in self._moved.slicings) == is_moved):
-                results = run_block(
-                    op, slicing, block, [part(v, slicing.axes.get(at)) for at, v in enumerate(op.inputs)]
-                )
+            for op, slicing in self._steps:
+                if (op in self._moved.slicings) != is_moved:
+                    continue
+                operands = [part(value, slicing.axes.get(place)) for place, value in enumerate(op.inputs)]
+                results = run_block(op, slicing, block, operands)
                 for place, (value, result) in enumerate(zip(op.outputs, results, strict=True), len(op.inputs)):
                     parts.setdefault((value, slicing.axes.get(place)), result)
 

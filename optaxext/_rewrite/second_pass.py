@@ -36,7 +36,7 @@ def schedule_passes(
     for op in graph.ops:
         leaves = flow.leaves_of(op)
         read, plainly = (_merged(table.get(value, {}) for value in op.inputs) for table in (reads, plain_reads))
-        if flow.is_gate(op):
+        if flow.is_conditional_step(op):
             continue
         if not leaves:
             reads.update(dict.fromkeys(op.outputs, read) if read else {})
@@ -46,7 +46,9 @@ def schedule_passes(
         # a reduction of the gradient itself: it may be the model's only leaf, and the reduction a global norm.
         waits = [index + (leaf not in leaves) for leaf, index in read.items()]
         waits += [index + 1 for leaf, index in plainly.items() if leaf in scanned]
-        index = schedule.ops[op] = max([0, *waits, *(schedule.ops[graph.producers[value]] for value in flow.bulk(op))])
+        index = schedule.ops[op] = max(
+            [0, *waits, *(schedule.ops[graph.producers[value]] for value in flow.full_size_inputs(op))]
+        )
         schedule.leaves.update({leaf: max(index, schedule.leaves.get(leaf, 0)) for leaf in leaves})
         is_plain = op.leaf is not None or all(
             value in of_gradient or value not in remembering or value.size == 1 for value in op.inputs

@@ -1,8 +1,13 @@
-"""Moves the work on a scanned leaf's gradient into the loop that computes the gradient."""
+"""Moves the work on a scanned leaf's gradient into the loop that computes the gradient.
+
+It follows each stacked gradient through the optimizer for as long as the axis rules say that a layer of an op's results
+needs only that layer of its operands. If all that leaves those ops is small, or overwrites an argument, they move into
+the loop (loops.py). Otherwise the gradient stays a whole stack, and an `Obstacle` names the op that needs it so.
+"""
 
 import dataclasses
 import heapq
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -47,6 +52,48 @@ def sink_updates(
     return _Sinking(graph, leaves, params, data, targets).sunk()
 
 
+def _find_model_scans(graph: Graph) -> tuple[dict[Op, None], dict[Value, int]]:
+    """Returns the scans that are no part of the optimizer, and for each value the last position that it needs."""
+    scans: dict[Op, None] = {}
+    latest: dict[Value, int] = {}
+    in_optimizer: set[Value] = set()
+    for position, op in enumerate(graph.ops):
+        needed = max((latest.get(value, -1) for value in op.inputs), default=-1)
+        if op.leaf is not None or (op.name != PASS_START and not in_optimizer.isdisjoint(op.inputs)):
+            in_optimizer.update(op.outputs)
+        elif op.name == "scan" and op.params["length"] > 1:
+            scans[op] = None
+            needed = position
+        latest |= dict.fromkeys(op.outputs, needed)
+    return scans, latest
+
+
+def _find_gradient_terms(graph: Graph, leaves: Collection[str]) -> set[Value]:
+    """Finds what the gradients of `leaves` are made of, as far back as a scan."""
+    terms: set[Value] = set()
+    for op in reversed(graph.ops):
+        if op.leaf in leaves or (op.name not in ("scan", PASS_START) and not terms.isdisjoint(op.outputs)):
+            terms.update(op.inputs)
+    return terms
+
+
+@dataclasses.dataclass
+class _Trail:
+    """How far some stacked results of a scan could go layer by layer.
+
+    Attributes:
+        moved: The ops on the way, and the axes of their results.
+        sources: For each value on the way, the stacked results that it is made of.
+        gradients: For each stacked result, the marks of the gradients that it reaches.
+        readers: The values on the way that something needs whole, each with what does.
+    """
+
+    moved: Moved
+    sources: dict[Value, set[Value]]
+    gradients: dict[Value, list[Op]]
+    readers: list[tuple[Value, Obstacle]] = dataclasses.field(default_factory=list)
+
+
 class _Sinking:
     def __init__(
         self,
@@ -61,21 +108,8 @@ class _Sinking:
         self._unsteady = find_unsteady(graph)
         self._obstacles: dict[str, Obstacle] = {}
         self._moved: set[Op] = set()
-        self._scans: dict[Op, None] = {}  # the model's
-        self._latest: dict[Value, int] = {}  # the position of the last of those on which a value depends
-        optimizing: set[Value] = set()
-        for position, op in enumerate(graph.ops):
-            latest = max((self._latest.get(value, -1) for value in op.inputs), default=-1)
-            if op.leaf is not None or (op.name != PASS_START and not optimizing.isdisjoint(op.inputs)):
-                optimizing.update(op.outputs)
-            elif op.name == "scan" and op.params["length"] > 1:
-                self._scans[op] = None
-                latest = position
-            self._latest |= dict.fromkeys(op.outputs, latest)
-        self._terms: set[Value] = set()  # what the gradients of `leaves` are made of, as far back as a loop
-        for op in reversed(graph.ops):
-            if op.leaf in leaves or (op.name not in ("scan", PASS_START) and not self._terms.isdisjoint(op.outputs)):
-                self._terms.update(op.inputs)
+        self._scans, self._latest = _find_model_scans(graph)
+        self._terms = _find_gradient_terms(graph, leaves)
 
     def sunk(self) -> Sunk:
         replaced: dict[Op, list[Op]] = {}
@@ -94,8 +128,8 @@ class _Sinking:
         graph = self._graph.rebuilt(ops, [buffers.get(value, value) for value in self._graph.results])
         return Sunk(graph, values, self._obstacles)
 
-    def _sink_inside(self, trip: Graph, params: Collection[Value], targets: Mapping[int, Region]) -> Graph:
-        """The same for the scans in a trip, whose stacks are the outer scan's blocks. `targets` go by position."""
+    def _sink_inside(self, body: Graph, params: Collection[Value], targets: Mapping[int, Region]) -> Graph:
+        """Sinks updates into the scans of one iteration of an outer scan. `targets` go by the results' positions."""
 
         def visit(op: Op) -> Graph | None:
             if op.name == "optimization_barrier":
@@ -103,78 +137,95 @@ class _Sinking:
                 return Graph([], [fence(op.inputs, outputs)], outputs)
             return calls.inlined(op) if scans_arrays(op) else None
 
-        trip = trip.expanded(visit)
-        stored = {value for op in trip.ops if op.name == "read" for value in op.inputs}
-        data = [value for value in trip.inputs if value not in stored]
+        body = body.expanded(visit)
+        stored = {value for op in body.ops if op.name == "read" for value in op.inputs}
+        data = [value for value in body.inputs if value not in stored]
         return sink_updates(
-            trip, self._leaves, params, data, {trip.results[at]: own for at, own in targets.items()}
+            body, self._leaves, params, data, {body.results[at]: own for at, own in targets.items()}
         ).graph
 
     def _movable(self, scan: Op) -> Moved:
         """Follows the stacked results as far as they can go block by block. One that gets stuck stays a result."""
         sources = self._terms.intersection(calls.stacked_outputs(scan))
         while True:
-            moved, stuck = self._follow(scan, sources)
+            trail = self._follow(scan, sources)
+            stuck = self._settle_exits(trail, scan.params["length"])
             if not stuck:
-                return moved
+                return trail.moved
             sources -= stuck
 
-    def _follow(self, scan: Op, sources: set[Value]) -> tuple[Moved, set[Value]]:
-        graph, count = self._graph, scan.params["length"]
+    def _follow(self, scan: Op, sources: set[Value]) -> _Trail:
+        graph = self._graph
         moved = Moved({}, {value: 0 for value in scan.outputs if value in sources}, {})
-        roots = {value: {value} for value in moved.axes}
-        gradients: dict[Value, list[Op]] = {value: [] for value in sources}
-        readers: list[tuple[Value, Obstacle]] = []
-        pending, last = sorted(graph.positions[op] for value in sources for op in graph.users.get(value, ())), -1
+        trail = _Trail(moved, {value: {value} for value in moved.axes}, {value: [] for value in sources})
+        pending = sorted(graph.positions[op] for value in sources for op in graph.users.get(value, ()))
+        seen = set[int]()
         while pending:
-            if last == (last := heapq.heappop(pending)):
+            position = heapq.heappop(pending)
+            if position in seen:
                 continue
-            op = graph.ops[last]
-            inside, slicing = [value for value in op.inputs if value in moved.axes], self._slicing(op, moved, count)
-            outside = (value for value in op.inputs if value not in moved.axes)
-            if slicing is None or any(self._latest.get(value, -1) >= graph.positions[scan] for value in outside):
-                readers += [(value, Obstacle(op.name, slicing is not None)) for value in inside]
-                continue
-            moved.slicings[op] = slicing
-            own = set().union(*(roots[value] for value in inside))
-            for source in own if op.leaf is not None else ():
-                gradients[source].append(op)
-            for place, value in enumerate(() if slicing.reduces else op.outputs, len(op.inputs)):
-                moved.axes[value], roots[value] = slicing.axes.get(place), own
+            seen.add(position)
+            for value in self._take(trail, graph.ops[position], scan):
                 for user in graph.users.get(value, ()):
                     heapq.heappush(pending, graph.positions[user])
-        read = {value for value, _ in readers}
-        readers += [(value, Obstacle("the step's result", False)) for value in roots if value in self._results]
+        return trail
 
-        stuck = {
-            source for source, ops in gradients.items() if not ops or any(op.leaf not in self._leaves for op in ops)
-        }
-        for value, obstacle in readers:
-            marks = [op for source in roots[value] for op in gradients[source]]
+    def _take(self, trail: _Trail, op: Op, scan: Op) -> Sequence[Value]:
+        """Moves `op` into `scan` if it can go there. Returns those of its results that then exist only by layers."""
+        moved = trail.moved
+        inside = [value for value in op.inputs if value in moved.axes]
+        slicing = self._slicing(op, moved, scan.params["length"])
+        start = self._graph.positions[scan]
+        must_wait = any(self._latest.get(value, -1) >= start for value in op.inputs if value not in moved.axes)
+        if slicing is None or must_wait:
+            trail.readers += [(value, Obstacle(op.name, is_late=slicing is not None)) for value in inside]
+            return ()
+        moved.slicings[op] = slicing
+        sources = set().union(*(trail.sources[value] for value in inside))
+        if op.leaf is not None:
+            for source in sources:
+                trail.gradients[source].append(op)
+        if slicing.reduces:
+            return ()
+        for place, value in enumerate(op.outputs, len(op.inputs)):
+            moved.axes[value], trail.sources[value] = slicing.axes.get(place), sources
+        return op.outputs
+
+    def _settle_exits(self, trail: _Trail, count: int) -> set[Value]:
+        """Lets out of the loop what is small or has a buffer. Returns the stacked results that lead elsewhere."""
+        stuck = set()
+        for source, marks in trail.gradients.items():
+            if not marks or any(op.leaf not in self._leaves for op in marks):
+                stuck.add(source)
+        read = {value for value, _ in trail.readers}
+        returned = [(value, Obstacle("the step's result", False)) for value in trail.sources if value in self._results]
+        for value, obstacle in trail.readers + returned:
+            marks = [op for source in trail.sources[value] for op in trail.gradients[source]]
             is_small = value.size <= count or all(value.size < op.outputs[0].size for op in marks)
             # A block that goes straight into its buffer exists nowhere else.
             target = self._targets.get(value)
             is_stored = value in self._targets and not (target and target.splits and value in read)
-            if moved.axes[value] is not None and (is_stored or is_small):
-                moved.exits[value] = target if is_stored else None
+            if trail.moved.axes[value] is not None and (is_stored or is_small):
+                trail.moved.exits[value] = target if is_stored else None
             else:
-                stuck |= roots[value]
-            for op in marks if not is_stored and not is_small else ():
-                self._obstacles.setdefault(str(op.leaf), obstacle)
-        return moved, stuck
+                stuck |= trail.sources[value]
+            if not is_stored and not is_small:
+                for op in marks:
+                    self._obstacles.setdefault(str(op.leaf), obstacle)
+        return stuck
 
     def _slicing(self, op: Op, moved: Moved, count: int) -> Slicing | None:
-        wanted = {place: axis for place, value in enumerate(op.inputs) if (axis := moved.axes.get(value)) is not None}
-        if (
-            op.effects
-            or op in self._scans
-            or (calls.runs_at_most_once(op) and not self._targets.keys().isdisjoint(op.inputs))
-        ):
+        """How `op` runs on one of `count` layers of what has `moved`, if it can."""
+        overwrites = calls.runs_at_most_once(op) and not self._targets.keys().isdisjoint(op.inputs)
+        if op.effects or op in self._scans or overwrites:
             return None
+        wanted = {place: axis for place, value in enumerate(op.inputs) if (axis := moved.axes.get(value)) is not None}
         slicing = slicing_into(op, wanted, count) if wanted else Slicing({})
-        # Partial results are stacked, so they must be small.
-        largest = max(value.size for value in op.inputs)
-        return None if slicing and slicing.reduces and op.outputs[0].size * count >= largest > count else slicing
+        if slicing is not None and slicing.reduces:  # its partial results are stacked, so they must be small
+            largest = max(value.size for value in op.inputs)
+            if count < largest <= count * op.outputs[0].size:
+                return None
+        return slicing
 
     def _block_source(self, value: Value, axis: int, count: int) -> tuple[Op, Slicing] | None:
         """Weights are cheap to make again. Activations are not: the model would run a second time."""
@@ -201,8 +252,8 @@ class _Sinking:
         indices = Value(jax.core.ShapedArray((count,), jnp.int32))
         ops = [Op("indices", (), (indices,), lambda: [jnp.arange(count, dtype=jnp.int32)])]
         if first := self._other_readings(scan, loop.overwritten):
-            ops.append(wait_op([indices], first, [indices := indices.fresh()]))
-        return [*ops, loop.op(indices)]
+            ops.append(wait_op([indices], first, [indices.fresh()]))
+        return [*ops, loop.op(ops[-1].outputs[0])]
 
     def _other_readings(self, scan: Op, overwritten: list[Value]) -> list[Value]:
         """Numbers such as an L2 term, made from arrays that the loop overwrites. Unless they come first, XLA copies."""

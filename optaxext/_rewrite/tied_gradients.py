@@ -14,7 +14,7 @@ _SUMMING = frozenset({"add_any", "convert_element_type", "reshape", "transpose"}
 
 
 def early_terms(graph: Graph) -> Iterator[tuple[list[Op], Op]]:
-    """For each result that is a sum: the products among its terms that could wait for the last term, and that term."""
+    """Yields, for each result that is a sum, the products that could wait for its last term, and that term."""
     for result in graph.results:
         terms = sorted(_terms(graph, result), key=graph.positions.__getitem__)
         if early := [op for op in terms[:-1] if op.name in ("dot_general", calls.TILES) and len(op.outputs) == 1]:
@@ -34,18 +34,17 @@ def defer_early_terms(graph: Graph) -> Graph:
                 wait = wait_op([operand], [v for v in last.inputs if v.size < op.outputs[0].size], [operand.fresh()])
                 deferred[op] = [wait, op.with_replaced({operand: wait.outputs[0]})]
     moved = graph.descendants(op.outputs[0] for op in deferred)
-    ops = [
-        new
-        for op in graph.ops
-        for new in deferred.get(op) or _scattered_onto(graph, op, moved) or _with_late_zeros(graph, op)
-    ]
-    # An op runs just before its first reader, unless the list has it earlier.
-    is_moved = {op: op.name in _SUMMING - {"add_any"} and op.outputs[0] in moved for op in ops}
-    is_moved |= {op: True for pair in deferred.values() for op in pair}
-    return graph.rebuilt(sorted(ops, key=is_moved.__getitem__))
+    ops: list[Op] = []
+    for op in graph.ops:
+        ops += deferred.get(op) or _scattered_onto(graph, op, moved) or _with_late_zeros(graph, op)
+    late = {op for own in deferred.values() for op in own}
+    late.update(op for op in ops if op.name in _SUMMING - {"add_any"} and op.outputs[0] in moved)
+    # An op at the end of the list runs just before its first reader.
+    return graph.rebuilt(sorted(ops, key=lambda op: op in late))
 
 
 def _terms(graph: Graph, total: Value) -> set[Op]:
+    """Finds the ops whose results are added up to `total`."""
     terms, pending = set(), [total]
     while pending:
         if (op := graph.producers.get(pending.pop())) is not None:
@@ -57,7 +56,7 @@ def _terms(graph: Graph, total: Value) -> set[Op]:
 
 
 def _scattered_onto(graph: Graph, op: Op, moved: set[Value]) -> list[Op]:
-    """For `total + scatter(zeros)`, one scatter. In half precision that would lose the small updates."""
+    """Turns `total + scatter(zeros)` into one scatter, but not in half precision, which would lose small updates."""
     if op.name == "add_any" and op.outputs[0].aval.dtype in (jnp.float32, jnp.float64):
         for total, term in (op.inputs, op.inputs[::-1]):
             scatter = graph.producers.get(term)
@@ -67,6 +66,7 @@ def _scattered_onto(graph: Graph, op: Op, moved: set[Value]) -> list[Op]:
 
 
 def _with_late_zeros(graph: Graph, op: Op) -> list[Op]:
+    """Has the zeros of a scatter wait for its updates, since XLA would fill them at the start of the step."""
     if not _starts_empty(graph, op):
         return [op]
     zeros, indices, updates = op.inputs

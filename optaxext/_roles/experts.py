@@ -22,13 +22,13 @@ class _AxisUse:
 
     Attributes:
         is_batched: Whether it counts the separate products of some weight.
-        is_gated: Whether something along it is scaled by one number for each entry, as experts are by their router.
+        is_routed: Whether something along it is scaled by one number for each entry, as experts are by their router.
         mixers: The ops that reshape or slice it, and the products of two activations along it, as in attention.
         is_stack: Whether it has been found to hold separate matrices.
     """
 
     is_batched: bool = False
-    is_gated: bool = False
+    is_routed: bool = False
     mixers: list[Op] = dataclasses.field(default_factory=list)
     is_stack: bool = False
 
@@ -70,7 +70,7 @@ class Experts:
         along = self._follow((leaf, axis))
         if is_column and along.is_batched:
             return True
-        are_experts = along.is_gated and not along.mixers
+        are_experts = along.is_routed and not along.mixers
         are_members = is_vmapped and not any(self._flat.is_under(op, "vmap") for op in along.mixers)
         return is_first and (are_experts or are_members)
 
@@ -98,7 +98,7 @@ class Experts:
                 if op.name == "dot_general" and 2 in mapping and operand_of(op, 0).summed:
                     along.mixers.append(op)
                 if 0 in mapping and 1 in mapping and _ends_at(op, 0, mapping[0]) != _ends_at(op, 1, mapping[1]):
-                    along.is_gated = True
+                    along.is_routed = True
             for place, own_axis in mapping.items():
                 yield op.values[place], own_axis
 

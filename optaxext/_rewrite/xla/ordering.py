@@ -69,7 +69,7 @@ def order_updates(
                 waits.append(wait_op([new], readings, [new.fresh()], cpu_only=True))
 
     written = {op.inputs[0]: op.outputs[0] for op in waits}
-    ops = [op.with_replaced(written) if flow.is_gate(op) else op for op in graph.ops]
+    ops = [op.with_replaced(written) if flow.is_conditional_step(op) else op for op in graph.ops]
     ops = _with_waits(ops, flow, ready, written, _LEAST_SHARE * sum(value.nbytes for value in params.values()))
     return graph.rebuilt(ops + waits, [written.get(value, value) for value in graph.results])
 
