@@ -201,6 +201,8 @@ def test_a_run_whose_roles_were_guessed_goes_on_under_inferred_ones(name, build,
     for path in third.NAMED:
         # No rule here takes a step whose RMS is above the rate.
         assert 0 < distance(run, later, path) <= third.STEPS_AFTER * 1e-2 * np.sqrt(run["params"][path].size)
+        start = np.float64(run["params"][path])
+        assert np.vdot(later[path] - start, recorded[path] - start) > 0
 
 
 @pytest.mark.parametrize("dtype", [None, pytest.param("int8", marks=pytest.mark.slow)])
@@ -295,3 +297,4 @@ def test_an_unchanged_config_goes_on_under_inferred_axes(release, file):
     for start, ours, theirs in zip(*map(jax.tree.leaves, (run["params"], later, recorded)), strict=True):
         # Another rule may step another distance, but none starts or stops, or leaps.
         assert np.linalg.norm(theirs - start) / 6 <= np.linalg.norm(ours - start) <= 6 * np.linalg.norm(theirs - start)
+        assert np.vdot(ours - start, theirs - start) > 0 or np.array_equal(theirs, start)

@@ -17,7 +17,7 @@ from tests.helpers import assert_close, gradients_like, random_tree, train
 @describes(
     inner=("wrapped",),
     metrics=lambda state: {"every/taken": state.taken},
-    gate=lambda old, new: new.taken != old.taken,
+    did_step=lambda old, new: new.taken != old.taken,
 )
 class EveryState(NamedTuple):
     calls: jax.Array

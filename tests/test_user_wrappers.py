@@ -45,7 +45,8 @@ def checking(inner):
 
 
 OUTERS = {
-    "clip": lambda tx: ox.partition({"all": ox.Group(tx)}, clip_norm=1e6),
+    "clip": lambda tx: ox.clip_globally(tx, 1e6),
+    "group": lambda tx: ox.partition({"all": ox.Group(tx)}, clip_norm=1e6),
     "guard": ox.skip_spikes,
     "window": lambda tx: ox.accumulate(tx, 1),
 }
@@ -55,7 +56,7 @@ OUTERS = {
     ("outer", "dtype", "box"),
     [
         ("clip", "float32", ResetState),
-        ("clip", "bfloat16", lambda *fields: fields),
+        ("group", "bfloat16", lambda *fields: fields),
         ("guard", "bfloat16", ResetState),
         ("window", "float16", lambda *fields: list(fields)),
     ],
@@ -95,7 +96,7 @@ def test_a_jit_in_between_never_reuses_an_earlier_windows_weight(jit):
 def test_a_multiplier_passes_a_jit_to_act_before_the_rounding():
     tx = ox.partition({"a": ox.Group(jitted(optax.chain(optax.sgd(2.0**-6), ox.kahan_summation())))})
     params = jnp.ones(1, jnp.bfloat16)
-    for scale in (2.0**-4, 2.0**-5):
+    for scale in (2.0**-4, 2.0**-5, 2.0**-5):
         updates, state = tx.update(params, ox.set_rate_scale(tx.init(params), {"a": scale}), params)
         assert_equal((updates, state.groups["a"].inner[1]), ([0.0], [-(2.0**-6) * scale]))
 

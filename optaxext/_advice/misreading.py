@@ -96,7 +96,8 @@ def _unlikely_layouts(layouts: Mapping[str, Layout], shapes: Mapping[str, Any]) 
         )
     if rules := {path: rule for path, own in layouts.items() if (rule := _missed_factoring(own, shapes[path].shape))}:
         path, rule = next(iter(rules.items()))
-        condition = " if its first axis counts layers," * (rule.stack != () and not layouts[path].stack)
+        assumes_stack = rule.stack != () and not layouts[path].stack
+        condition = " if its first axis counts layers," if assumes_stack else ""
         yield (
             f"{quote_paths(rules)}: a large kernel is not factored, since no two of its axes are large enough, so its "
             f"second moment is as large as it is. Pass {_INFER}. Or,{condition} name the roles: "

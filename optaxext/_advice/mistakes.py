@@ -84,11 +84,11 @@ def review(
             traced = jax.jit(lambda arrays: tx.init(leaves.only(arrays))).trace(shapes)
         tags, found = _traced_update(tx, dataclasses.replace(leaves, arrays=shapes), traced.out_info, extra)
     states, notes = list(all_states(unpack(traced.out_info))), by_topic(taken)
-    ours = dict(notes.get("layout", {}))  # Optax's optimizers take no axes
+    own_layouts = dict(notes.get("layout", {}))  # Optax's optimizers take no axes
     for state in states:
         for topic, values in description_of(state).reports.notes(state, shapes).items():
             notes[topic] = {**values, **notes.get(topic, {})}
-    advised = notes | {"layout": ours}
+    advised = notes | {"layout": own_layouts}
     model = (read_model() if guesses_at_model(advised) else None) or InferredAxes({})
     found += [*unlikely_readings(advised, shapes, model), *_wastes(notes, shapes, states)]
     mistakes = (*_orders(tags, shapes), *contradicted_defaults(advised, shapes, model))
@@ -121,7 +121,9 @@ def _traced_update(
         return update_tags(tx, leaves, state, extra), []
     except Exception as error:  # `update` may need arguments, a mesh axis or a kind of tree that only its user has
         is_mismatch = "branches must have equal output types" in str(error)
-        return {}, [_HALF_BRANCHES] * (is_mismatch and any(map(is_half, leaves.arrays.values())))
+        if is_mismatch and any(map(is_half, leaves.arrays.values())):
+            return {}, [_HALF_BRANCHES]
+        return {}, []
 
 
 def _orders(tags: Mapping[str, Tags], shapes: Mapping[str, Any]) -> list[str]:
@@ -170,7 +172,10 @@ def _wastes(notes: Notes, shapes: Mapping[str, Any], states: list[Any]) -> Itera
     frozen = notes.get("frozen", {})
     if shapes and shapes.keys() <= frozen.keys():
         yield ALL_FROZEN
-    buffered = {path for state in states for field in description_of(state).buffers for path in getattr(state, field)}
+    buffered: set[str] = set()
+    for state in states:
+        for field in description_of(state).buffers:
+            buffered.update(getattr(state, field))
     if idle := [path for path in frozen if path in buffered]:
         yield (
             f"{quote_paths(idle)}: accumulate keeps {4 * sum(shapes[path].size for path in idle):,} bytes of buffer "

@@ -34,8 +34,8 @@ def branch(flag: Any, if_true: Callable[[], Tree], if_false: Callable[[], Tree])
 def overwrite_if(flag: Any, change: Callable[[Tree], Tree], tree: Tree) -> Tree:
     """`change(tree)` if `flag`, else `tree`.
 
-    A `cond` copies the arrays that it returns, and a loop of zero or one trips does not. The price is that it has no
-    reverse-mode derivative.
+    A `cond` copies the arrays that it returns, and a loop of zero or one iterations does not. The price is that it has
+    no reverse-mode derivative.
     """
     if not is_traced(flag):
         return change(tree) if flag else tree

@@ -20,7 +20,7 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 from optaxext._protocol.data_clock import WindowInfo
-from optaxext._protocol.descriptions import all_states, description_of, is_ours, outermost
+from optaxext._protocol.descriptions import all_states, description_of, is_optaxext_state, outermost
 from optaxext._tree.checks import is_traced
 
 Arrays = Mapping[str, jax.Array]
@@ -144,9 +144,9 @@ def _key_of(context: WrapperContext) -> Hashable:
 def _without_unread_arrays(context: WrapperContext, state: Any) -> WrapperContext:
     """Drops the scalars that nothing in `state` reads, so that they cost no jit its cache."""
     first, last = _end_of(state, _FIRST), _end_of(state, _LAST)
-    if context.clip and not (is_ours(first) and _has_any(first, "gate")):
+    if context.clip and not (is_optaxext_state(first) and _has_any(first, "did_step")):
         context = context._replace(clip=())
-    if context.rescale and not (is_ours(last) and _has_any(last, "rounds", "may_round")):
+    if context.rescale and not (is_optaxext_state(last) and _has_any(last, "rounds", "may_round")):
         context = context._replace(rescale=())
     if all(not is_traced(factor) and np.asarray(factor) == 1 for factor in context.rescale):
         context = context._replace(rescale=())
@@ -167,7 +167,7 @@ def ends_with_rounding_link(state: Any) -> bool:
 def goes_on_after_optimizer(state: Any) -> bool:
     """Whether something other than a rounding link may change the updates of an optimizer that rounds."""
     last = _end_of(state, _LAST)
-    ends_with_optimizer = is_ours(last) and _has_any(last, "may_round")
+    ends_with_optimizer = is_optaxext_state(last) and _has_any(last, "may_round")
     return _has_any(state, "may_round") and not ends_with_optimizer and not ends_with_rounding_link(state)
 
 
@@ -189,5 +189,5 @@ def _is_end_of(chain: Any, end: int, state: Any) -> bool:
         return True
     if type(state) is not type(link):
         return False
-    same_type = [own for own in outermost(chain, is_ours) if type(own) is type(link)]
+    same_type = [own for own in outermost(chain, is_optaxext_state) if type(own) is type(link)]
     return len(same_type) == 1

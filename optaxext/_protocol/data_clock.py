@@ -1,7 +1,7 @@
 """How much data an update stands for, and the clock that counts it.
 
 A position is an int32 array of shape (2, 3): micro-batches and tokens, each as three digits of base 2^20, of which the
-last is a fraction. That is exact to 2 x 10^15 without 64-bit numbers, and leaves room for a sum over 2,000 devices.
+last is a fraction. That is exact to 2 x 10^15 without 64-bit numbers, even in a sum over 2,000 devices.
 """
 
 import numbers
@@ -53,12 +53,12 @@ def as_weight(weight: Any) -> jax.Array:
 
 
 def length_of(batches: Any, tokens: Any = 0) -> jax.Array:
-    """As a position. An amount that is negative or not finite counts as 0."""
+    """Writes an amount of data as a position. An amount that is negative or not finite counts as 0."""
     return jnp.stack([_digits(batches), _digits(tokens)])
 
 
 def add(position: jax.Array, length: jax.Array) -> jax.Array:
-    """Digits may be negative or beyond the base, as those of a difference or a sum are."""
+    """Adds and carries. The digits of `length` may be negative or beyond the base, as those of a sum are."""
     high, low, fraction = (position + length).T
     low += fraction // _BASE
     return jnp.stack([high + low // _BASE, low % _BASE, fraction % _BASE], 1)

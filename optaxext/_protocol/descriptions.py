@@ -17,7 +17,8 @@ State = TypeVar("State")
 class ForWrappers:
     """What a transformation around this one must know."""
 
-    gate: Callable[[Any, Any], Any] | None = None  # from the state before and after a call: whether `inner` stepped
+    # Only for a wrapper that can hold a step back. From its state before and after a call: whether `inner` stepped.
+    did_step: Callable[[Any, Any], Any] | None = None
     rounds: bool = False  # it lands weights on their dtype's numbers, so whatever scales an update must come first
     may_round: bool = False  # the same, unless its settings or `rounding_left_to_later` say otherwise
     reads_window: bool = False  # it needs to know what window an enclosing accumulator has closed
@@ -77,7 +78,7 @@ class Description:
     resuming: ForResuming = ForResuming()
 
     def with_facts(self, **facts: Any) -> "Description":
-        """Each fact goes to the section that has a field of its name."""
+        """Returns a copy with these facts. Each goes to the section that has a field of its name."""
         for section in ("wrappers", "reports", "resuming"):
             old = getattr(self, section)
             own = {field.name: facts.pop(field.name) for field in dataclasses.fields(old) if field.name in facts}
@@ -101,6 +102,7 @@ def describes(name: str = "", **facts: Any) -> Callable[[type[State]], type[Stat
 
 
 def describe_further(kind: type, **facts: Any) -> None:
+    """Adds facts to the description that a class already has."""
     description = _by_type[kind].with_facts(**facts)
     _by_type[kind] = _by_name[description.name] = description
 
@@ -111,16 +113,17 @@ def describe_by_name(name: str, **facts: Any) -> None:
 
 
 def stored_name(state: Any) -> str:
+    """The name that checkpoints know this state by."""
     return description_of(state).name or type(state).__name__
 
 
 def description_of(node: Any) -> Description:
-    """That of a state or of its class, and one that says nothing for anything else."""
+    """Looks up the description of a state or of its class. Anything else gets one that says nothing."""
     return _by_type.get(node if isinstance(node, type) else type(node), _UNKNOWN)
 
 
 def description_named(name: str) -> Description:
-    """That of the states stored under this name."""
+    """Looks up a description by the name that checkpoints know the state by."""
     return _by_name.get(name, _UNKNOWN)
 
 
@@ -132,7 +135,7 @@ def is_described(node: Any) -> bool:
     return type(node) in _by_type
 
 
-def is_ours(node: Any) -> bool:
+def is_optaxext_state(node: Any) -> bool:
     return is_described(node) and not description_of(node).foreign
 
 
@@ -169,35 +172,38 @@ def bare(state: State) -> State:
 
 
 def scalars_of(state: Any) -> Any:
-    """`bare(state)`, with all but the large fields brought from host memory."""
-    large = (*description_of(state).mirrors, *description_of(state).inner)
+    """Like `bare`, and brings the small fields to the device if `offload` has them in host memory."""
+    large = {*description_of(state).mirrors, *description_of(state).inner}
 
     def brought(node: Any) -> Any:
         return scalars_of(node) if is_described(node) else on_device(node)
 
-    fields = bare(state)._asdict().items()
-    return state._make(
-        own if name in large else jax.tree.map(brought, own, is_leaf=is_described) for name, own in fields
-    )
+    fields = bare(state)._asdict()
+    for name in fields.keys() - large:
+        fields[name] = jax.tree.map(brought, fields[name], is_leaf=is_described)
+    return state._make(fields.values())
 
 
 def has_stepped(old: Any, new: Any) -> Any:
-    """Whether a call that turned the state `old` into `new` reached an optimizer, through whatever gates it."""
-    gates = (outermost(tree, lambda node: description_of(node).wrappers.gate) for tree in (old, new))
-    passed = [
-        gate(bare(before), bare(after)) & has_stepped(tuple(before), tuple(after))
-        for before, after in zip(*gates, strict=True)
-        if (gate := description_of(before).wrappers.gate)
-    ]
-    return not passed or jnp.any(jnp.stack(passed))
+    """Whether the call that turned the state `old` into `new` reached an optimizer, or was held back on every way."""
+
+    def can_hold_back(node: Any) -> bool:
+        return description_of(node).wrappers.did_step is not None
+
+    flags = []
+    for before, after in zip(outermost(old, can_hold_back), outermost(new, can_hold_back), strict=True):
+        did_step: Any = description_of(before).wrappers.did_step
+        flags.append(did_step(bare(before), bare(after)) & has_stepped(tuple(before), tuple(after)))
+    return jnp.any(jnp.stack(flags)) if flags else True
 
 
 def is_packed(node: Any) -> bool:
+    """Whether this state stores another in a layout of its own, as that of `fuse` does."""
     return description_of(node).unpack is not None
 
 
 def unpack(tree: Any) -> Any:
-    """`tree` with each outermost packed state replaced by the one that it stores."""
+    """Replaces each outermost packed state in `tree` by the one that it stores."""
 
     def visit(node: Any) -> Any:
         function = description_of(node).unpack

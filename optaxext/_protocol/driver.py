@@ -14,7 +14,7 @@ from optaxext._math.blocks import block_corners
 from optaxext._math.reads import Gradient
 from optaxext._protocol.annotations import Event, annotate, annotating
 from optaxext._protocol.clocks import RestartedRate, rate_of
-from optaxext._protocol.descriptions import description_of, is_ours
+from optaxext._protocol.descriptions import description_of, is_optaxext_state
 from optaxext._protocol.filters import accepting_filters
 from optaxext._protocol.inputs import Inputs, check_state_shapes
 from optaxext._protocol.notes import note
@@ -299,9 +299,9 @@ def _shape(leaf: Leaf, slot: StoredArray) -> tuple[int, ...]:
 def _fields(state: Any) -> dict[str, Any]:
     """The fields of a state and of the states nested in it, in one flat dict."""
     fields: dict[str, Any] = {}
-    if is_ours(state):
+    if is_optaxext_state(state):
         for name, value in state._asdict().items():
-            fields |= _fields(value) if is_ours(value) else {name: value}
+            fields |= _fields(value) if is_optaxext_state(value) else {name: value}
     return fields
 
 

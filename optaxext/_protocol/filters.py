@@ -34,12 +34,17 @@ class FilteredState(NamedTuple):
 
 
 def accepting_filters(factory: Factory[Arguments]) -> Factory[Arguments]:
-    """`factory`, made to take an NNX filter wherever it takes a selector."""
+    """A decorator that makes `factory` take an NNX filter wherever it takes a selector."""
 
     @functools.wraps(factory)
     def build(*args: Arguments.args, **kwargs: Arguments.kwargs) -> optax.GradientTransformationExtraArgs:
         filters: list[Any] = []
-        _substituted((args, kwargs), lambda own: filters.append(own) or own)  # type: ignore[func-returns-value]
+
+        def collect(nnx_filter: Any) -> Any:
+            filters.append(nnx_filter)
+            return nnx_filter
+
+        _substituted((args, kwargs), collect)
         checked = factory(*args, **kwargs)
         if not filters:
             return checked
@@ -65,7 +70,7 @@ def accepting_filters(factory: Factory[Arguments]) -> Factory[Arguments]:
 
 
 def _pick(nnx_filter: Any, params: Any, leaves: Leaves) -> list[str]:
-    """A leaf of another group may be of any type, so it counts as picked."""
+    """The paths that the filter picks. A leaf of another group may be of any type, so it counts as picked."""
     nnx = sys.modules["flax.nnx"]
     predicate = nnx.filterlib.to_predicate(nnx_filter)
     reads_variables = any(word in repr(predicate) for word in ("OfType", "WithTag"))
@@ -75,11 +80,11 @@ def _pick(nnx_filter: Any, params: Any, leaves: Leaves) -> list[str]:
             "Pass nnx.state(model, ...) to init, or select by path."
         )
     keyed = jax.tree.leaves_with_path(params, is_leaf=lambda node: node is None or is_box(node))
-    return [
-        path
-        for path, (keys, node) in zip(leaves.nodes, keyed, strict=True)
-        if node is None or predicate(tuple(map(_value_of, keys)), node)
-    ]
+    picked = []
+    for path, (keys, node) in zip(leaves.nodes, keyed, strict=True):
+        if node is None or predicate(tuple(map(_value_of, keys)), node):
+            picked.append(path)
+    return picked
 
 
 def _value_of(key: Any) -> Any:
@@ -87,16 +92,19 @@ def _value_of(key: Any) -> Any:
 
 
 def _substituted(value: Any, change: Callable[[Any], Any]) -> Any:
-    """`value` with `change` applied to each filter in it, in order. What holds none is returned as it is."""
+    """Applies `change` to each filter in `value`, in order. A container in which nothing changes is not copied."""
     if is_nnx_filter(value):
         return change(value)
     if type(value) in (list, tuple):
         parts = [_substituted(part, change) for part in value]
-        return value if all(new is old for new, old in zip(parts, value, strict=True)) else type(value)(parts)
+        is_same = all(new is old for new, old in zip(parts, value, strict=True))
+        return value if is_same else type(value)(parts)
     if isinstance(value, Mapping):
         items = list(value.items())
-        return value if (new := _substituted(items, change)) is items else dict(new)
+        new_items = _substituted(items, change)
+        return value if new_items is items else dict(new_items)
     if dataclasses.is_dataclass(value) and type(value).__module__.startswith("optaxext."):
         fields = {name: getattr(value, name) for name in _FIELDS_WITH_SELECTORS if hasattr(value, name)}
-        return value if (new := _substituted(fields, change)) is fields else dataclasses.replace(value, **new)  # type: ignore[type-var]
+        new_fields = _substituted(fields, change)
+        return value if new_fields is fields else dataclasses.replace(value, **new_fields)  # type: ignore[type-var]
     return value

@@ -33,7 +33,7 @@ class Inputs(NamedTuple):
         return self.grads if self.params is None else self.params
 
     def unscaled(self, grads: Mapping[str, jax.Array]) -> tuple[Mapping[str, jax.Array], Factors]:
-        """Arrays, and the scalars that they must be multiplied by to give `grads`."""
+        """Splits `grads` into arrays and the scalars that a wrapper has multiplied them by, if it has."""
         if not self.context.grads.are(grads):
             return grads, ()
         return {path: self.context.grads.originals[path] for path in grads}, self.context.grads.factors
@@ -46,21 +46,31 @@ class Inputs(NamedTuple):
 
 def read_inputs(grads: Any, params: Any, context: WrapperContext) -> Inputs:
     """Flattens the arguments of `update`, and looks behind a wrapper's views. A None gradient is left out."""
-    grad_leaves, param_leaves = Leaves.of(grads), None if params is None else Leaves.of(params)
-    arrays = grad_leaves.arrays if param_leaves is None else _checked_gradients(grad_leaves, param_leaves)
-    weights, stored = param_leaves.arrays if param_leaves else None, param_leaves or grad_leaves
-    narrow = {
-        path: abstract(stored.arrays[path]).update(dtype=dtype)
-        for path, dtype in context.half_dtypes
-        if path in stored.arrays
-    }
-    stored = dataclasses.replace(stored, arrays=stored.arrays | narrow)
-    weights = weights and _behind(context.params, weights)
-    return Inputs(grad_leaves, param_leaves, _behind(context.grads, arrays), weights, stored, context, {}, {})
+    grad_leaves = Leaves.of(grads)
+    if params is None:
+        param_leaves, grad_arrays, weights = None, grad_leaves.arrays, None
+    else:
+        param_leaves = Leaves.of(params)
+        grad_arrays = _checked_gradients(grad_leaves, param_leaves)
+        weights = _behind(context.params, param_leaves.arrays)
+    stored = _with_true_dtypes(param_leaves or grad_leaves, context)
+    return Inputs(grad_leaves, param_leaves, _behind(context.grads, grad_arrays), weights, stored, context, {}, {})
+
+
+def _with_true_dtypes(leaves: Leaves, context: WrapperContext) -> Leaves:
+    """Puts an abstract array of the stored dtype in place of each float32 view."""
+    arrays = dict(leaves.arrays)
+    for path, dtype in context.half_dtypes:
+        if path in arrays:
+            arrays[path] = abstract(arrays[path]).update(dtype=dtype)
+    return dataclasses.replace(leaves, arrays=arrays)
 
 
 def _behind(views: Views, arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
-    return {path: views.originals[path] for path in arrays} if views.are(arrays) and not views.factors else arrays
+    """The originals, if `arrays` are a wrapper's views that only widen them."""
+    if views.are(arrays) and not views.factors:
+        return {path: views.originals[path] for path in arrays}
+    return arrays
 
 
 def _checked_gradients(grad_leaves: Leaves, param_leaves: Leaves) -> dict[str, jax.Array]:
@@ -90,7 +100,7 @@ def check_state_shapes(owner: str, expected: Mapping[str, Any], stored: Mapping[
 
 
 def value_at(setting: optax.ScalarOrSchedule, step: jax.Array) -> jax.Array:
-    """A number, or a schedule read at `step`."""
+    """Reads a setting that may be a number or a schedule."""
     value = as_float(setting(step) if callable(setting) else setting)
     if value.ndim:
         raise ValueError(f"A rate or schedule must give one number, got shape {value.shape}. Use jax.vmap to sweep.")

@@ -11,10 +11,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
-from jax.extend.core import Primitive
-from jax.interpreters import mlir
-
-from optaxext._program.versions import equations_in
 
 Notes = dict[str, dict[str, Any]]  # by topic, then by path
 
@@ -34,7 +30,7 @@ _collection = jax.make_user_context()
 
 
 def note(topic: str, values: Mapping[str, Any]) -> None:
-    _note_p.bind(note=Note(topic, values))
+    """Tells whoever is collecting a value of this topic for each of some paths."""
     if _collection.value is not None:
         _collection.value.notes.append(Note(topic, values))
 
@@ -71,19 +67,3 @@ def by_topic(notes: Iterable[Note]) -> Notes:
             is_nested_group = own.topic == "group" and path in known
             known[path] = f"{known[path]}/{value}" if is_nested_group else value
     return merged
-
-
-def muted() -> Any:
-    return jax.named_scope("optaxext_repeated_init")
-
-
-def notes_in(jaxpr: Any) -> Iterator[Note]:
-    equations = equations_in(jaxpr, skipped_scope="optaxext_repeated_init")
-    return (equation.params["note"] for equation in equations if equation.primitive is _note_p)
-
-
-_note_p = Primitive("optaxext_note")
-_note_p.multiple_results = True
-_note_p.def_impl(lambda *, note: [])
-_note_p.def_abstract_eval(lambda *, note: [])
-mlir.register_lowering(_note_p, lambda ctx, *, note: [])

@@ -24,31 +24,38 @@ def _muon_gaps(state: optax.PartitionState, params: Mapping[str, Any]) -> dict[s
     """Optax's Muon is a partition, which gives Adam every leaf that is no plain matrix."""
     if state.inner_states.keys() != {"muon", "adam"}:
         return {}
-    adam = [
-        path for own in find(state.inner_states["adam"], optax.ScaleByAdamState) for path in Leaves.of(own.mu).arrays
-    ]
-    muon = [
-        path for own in find(state.inner_states["muon"], optax.contrib.MuonState) for path in Leaves.of(own.mu).arrays
-    ]
+    under_adam = _paths_with_momentum(state.inner_states["adam"], optax.ScaleByAdamState)
+    under_muon = _paths_with_momentum(state.inner_states["muon"], optax.contrib.MuonState)
     return {
-        "missed_by_muon": {path: True for path in adam if path in params and params[path].ndim > 2},
-        "orthogonalised": {path: True for path in muon if path in params},
+        "missed_by_muon": {path: True for path in under_adam if path in params and params[path].ndim > 2},
+        "orthogonalised": {path: True for path in under_muon if path in params},
     }
+
+
+def _paths_with_momentum(tree: Any, kind: Any) -> list[str]:
+    paths: list[str] = []
+    for state in find(tree, kind):
+        paths += Leaves.of(state.mu).arrays
+    return paths
 
 
 def _schedule_free_weights(state: Any, params: Mapping[str, Any]) -> dict[str, Any]:
     """The parameters are y = b1 x + (1 - b1) z, and x is what is evaluated."""
-    own = {path: (widen(params[path]), widen(z)) for path, z in Leaves.of(state.z).arrays.items() if path in params}
-    return {path: y + (y - z) * jnp.asarray((1 - state.b1) / state.b1, y.dtype) for path, (y, z) in own.items()}
+    weights = {}
+    for path, z in Leaves.of(state.z).arrays.items():
+        if path in params:
+            y = widen(params[path])
+            weights[path] = y + (y - widen(z)) * jnp.asarray((1 - state.b1) / state.b1, y.dtype)
+    return weights
 
 
 _STATES: dict[type, dict[str, Any]] = {
-    optax.ApplyIfFiniteState: {"inner": ("inner_state",), "gate": lambda old, new: new.last_finite},
+    optax.ApplyIfFiniteState: {"inner": ("inner_state",), "did_step": lambda old, new: new.last_finite},
     optax.FactoredState: {"mirrors": ("v_row", "v_col", "v"), "notes": _factoring},
     optax.MultiStepsState: {
         "mirrors": ("acc_grads",),
         "inner": ("inner_opt_state",),
-        "gate": lambda old, new: new.gradient_step != old.gradient_step,
+        "did_step": lambda old, new: new.gradient_step != old.gradient_step,
     },
     optax.PartitionState: {"groups": "inner_states", "notes": _muon_gaps},
     optax.contrib.ScheduleFreeState: {

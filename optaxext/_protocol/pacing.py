@@ -17,10 +17,12 @@ _is_paced = jax.make_user_context(True)
 
 @dataclasses.dataclass
 class Pacer:
+    """Makes each leaf wait for an earlier one, by a factor of 1 that seems to depend on that one's result."""
+
     results: list[jax.Array] = dataclasses.field(default_factory=list)  # a small one of each leaf so far
 
     def factors(self, grad: jax.Array) -> tuple[jax.Array, ...]:
-        """A 1 for the next leaf's gradient, which a CPU cannot have before an earlier leaf has stepped."""
+        """The factor for the next leaf's gradient, or none where leaves are not paced."""
         if not (_is_paced.value and is_traced(grad)):
             return ()
         earlier = self.results[-_AT_ONCE : 1 - _AT_ONCE]
@@ -28,7 +30,7 @@ class Pacer:
         return (ordered_after(jnp.ones((), float), on_cpu),)
 
     def held_back(self, grad: jax.Array, param: jax.Array | None) -> tuple[jax.Array, jax.Array | None]:
-        """Both, times that 1."""
+        """Multiplies the gradient and the parameter by that factor."""
         for one in self.factors(grad):
             grad, param = scale(grad, one), None if param is None else scale(param, one)
         return grad, param

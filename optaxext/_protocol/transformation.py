@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from optaxext._protocol.context import WrapperContext, received
-from optaxext._protocol.descriptions import bare, describes, description_of, is_ours, is_packed, map_own
+from optaxext._protocol.descriptions import bare, describes, description_of, is_optaxext_state, is_packed, map_own
 from optaxext._protocol.inputs import Inputs, read_inputs
 from optaxext._protocol.own_rounding import is_equinox_model, weakly_typed
 from optaxext._tree.boxes import rebox, unbox
@@ -27,24 +27,25 @@ class WatchedState(NamedTuple):
 
 
 def watched(tree: Any) -> Any:
-    """`tree` with a `WatchedState` around each state whose description has `readings`."""
+    """Puts a `WatchedState` around each state in `tree` whose description has `readings`."""
 
     def visit(state: Any) -> Any:
-        if not is_ours(state) or is_packed(state) or isinstance(state, WatchedState):
+        if not is_optaxext_state(state) or is_packed(state) or isinstance(state, WatchedState):
             return state
         readings = {name: jnp.zeros((), dtype) for name, dtype in description_of(state).reports.readings.items()}
         state = state._make(map(watched, state))
         return WatchedState(readings, state) if readings else state
 
-    return jax.tree.map(visit, tree, is_leaf=is_ours)
+    return jax.tree.map(visit, tree, is_leaf=is_optaxext_state)
 
 
 def transformation(
     init: Callable[[Leaves], Any], update: Callable[..., tuple[Mapping[str, jax.Array], Any]]
 ) -> optax.GradientTransformationExtraArgs:
-    """From `init(leaves) -> state` and `update(inputs, state, **extra) -> (updates by path, state)`.
+    """Makes an Optax transformation of `init(leaves) -> state` and `update(inputs, state, **extra)`.
 
-    A parameter that gets no update, or whose gradient is None, is left alone. The new state takes the old one's dtypes.
+    `update` returns the updates by path and the new state, which is cast to the old one's dtypes. A parameter that gets
+    no update, or whose gradient is None, is left alone.
     """
 
     def init_fn(params: optax.Params) -> Any:
@@ -94,7 +95,7 @@ def _update_tree(inputs: Inputs, steps: Mapping[str, jax.Array], is_equinox: boo
 
 
 def _as_stored(leaves: Leaves, context: WrapperContext) -> Leaves:
-    """A user's wrapper may call `init` within `update`, where it has only float32 views of the parameters."""
+    """Casts views back to their true dtypes, for a user's wrapper that calls `init` within its `update`."""
     half = {path: leaves.arrays[path].astype(dtype) for path, dtype in context.half_dtypes if path in leaves.arrays}
     nodes = {path: rebox(leaves.nodes[path], array) for path, array in half.items()}
     return Leaves(leaves.treedef, leaves.nodes | nodes, leaves.arrays | half)
@@ -104,7 +105,7 @@ def _mirroring(tree: Any, placeholder: Any) -> Any:
     """Puts the placeholder in the fields that mirror the parameters, so that `optax.tree.map_params` finds them."""
 
     def visit(state: Any) -> Any:
-        if not is_ours(state):
+        if not is_optaxext_state(state):
             return state
         fields = []
         for name, value in state._asdict().items():
@@ -112,4 +113,4 @@ def _mirroring(tree: Any, placeholder: Any) -> Any:
             fields.append(placeholder if is_mirror else _mirroring(value, placeholder))
         return state._make(fields)
 
-    return jax.tree.map(visit, tree, is_leaf=is_ours)
+    return jax.tree.map(visit, tree, is_leaf=is_optaxext_state)

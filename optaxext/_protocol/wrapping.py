@@ -26,9 +26,9 @@ from optaxext._protocol.context import (
     rounding_optimizers,
 )
 from optaxext._protocol.data_clock import WindowInfo
-from optaxext._protocol.descriptions import is_ours, repack, unpack
+from optaxext._protocol.descriptions import is_optaxext_state, repack, unpack
 from optaxext._protocol.inputs import Inputs
-from optaxext._protocol.notes import muted, without_notes
+from optaxext._protocol.notes import without_notes
 from optaxext._protocol.own_rounding import rescaled, rounded, rounding_left_to_later, weight_key
 from optaxext._tree.checks import is_traced
 from optaxext._tree.dtypes import cast_like, is_half, is_trainable, update_dtype, widen
@@ -40,7 +40,7 @@ Arrays = dict[str, jax.Array]
 
 
 def as_transformation(name: str, value: Any) -> optax.GradientTransformationExtraArgs:
-    """`value`, made to accept extra arguments. Raises if it is no transformation."""
+    """Makes `value` accept extra arguments. Raises if it is no transformation."""
     if not (callable(getattr(value, "init", None)) and callable(getattr(value, "update", None))):
         remedy = "Call it first, as in optax.adam(1e-3)." if callable(value) else "Pass one, such as optax.adam(1e-3)."
         raise ValueError(f"{name} must be a gradient transformation, got {value!r}. {remedy}")
@@ -67,15 +67,17 @@ def init_inner(inner: optax.GradientTransformation, params: Leaves, paths: Itera
         # `optax.inject_hyperparams` rounds settings to the parameters' dtype, and 0.999 to 1. A true fault comes again.
         return init_on_views()
     narrow = unpack(state)
-    has_foreign_floats = any(map(is_trainable, jax.tree.leaves(narrow, is_leaf=is_ours)))
+    has_foreign_floats = any(map(is_trainable, jax.tree.leaves(narrow, is_leaf=is_optaxext_state)))
     if not has_foreign_floats:
         return state
     try:
-        with muted(), without_notes():
+        with without_notes():
             wide = unpack(init_on_views())
     except ValueError:  # from a selector that picks leaves by their dtype
-        wide = jax.tree.map(_view, narrow, is_leaf=is_ours)
-    merged = jax.tree.map(lambda own, other: own if is_ours(own) else other, narrow, wide, is_leaf=is_ours)
+        wide = jax.tree.map(_view, narrow, is_leaf=is_optaxext_state)
+    merged = jax.tree.map(
+        lambda own, other: own if is_optaxext_state(own) else other, narrow, wide, is_leaf=is_optaxext_state
+    )
     return repack(state, merged)
 
 
@@ -168,6 +170,7 @@ def dense_gradients(inputs: Inputs) -> Arrays:
 
 
 def zero_updates(inputs: Inputs, paths: Iterable[str]) -> Arrays:
+    """Updates that leave these parameters alone. They count as rounded, unless `inner` has said otherwise."""
     zeros = {path: zero_update(inputs.subjects[path], update_dtype(inputs.subjects[path])) for path in paths}
     for path in zeros:
         inputs.is_rounded.setdefault(path, True)

@@ -166,14 +166,18 @@ def averaged_params(state: Any, params: Any) -> Any:
     """
     require_state("averaged_params", state)
     leaves = Leaves.of(params)
-    keepers = [(own, read) for own in all_states(unpack(state)) if (read := description_of(own).reports.averages)]
+    keepers = [own for own in all_states(unpack(state)) if description_of(own).reports.averages]
     if not keepers:
         raise ValueError("This state keeps no average of the weights. Build the optimizer as average_weights(tx).")
-    averages = {path: value for own, read in keepers[::-1] for path, value in read(bare(own), leaves.arrays).items()}
+    averages: dict[str, jax.Array] = {}
+    for keeper in reversed(keepers):  # so that the outermost average wins
+        read: Any = description_of(keeper).reports.averages
+        averages |= read(bare(keeper), leaves.arrays)
     shapes = {path: leaf.shape for path, leaf in leaves.arrays.items()}
     if strays := [path for path, average in averages.items() if shapes.get(path) != average.shape]:
         raise ValueError(f"params does not fit the average of {quote_paths(strays)}. Pass the tree that init took.")
-    # A copy stays valid after the state is donated to the next step.
-    own = {path: jnp.array(on_device(value), leaves.arrays[path].dtype, copy=True) for path, value in averages.items()}
-    nodes = [rebox(node, own[path]) if path in own else node for path, node in leaves.nodes.items()]
-    return jax.tree.unflatten(leaves.treedef, nodes)
+    nodes = dict(leaves.nodes)
+    for path, average in averages.items():
+        # A copy stays valid after the state is donated to the next step.
+        nodes[path] = rebox(nodes[path], jnp.array(on_device(average), leaves.arrays[path].dtype, copy=True))
+    return jax.tree.unflatten(leaves.treedef, nodes.values())

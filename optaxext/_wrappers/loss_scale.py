@@ -40,7 +40,7 @@ _REMEDY = "Write ox.dynamic_loss_scale(tx) once, around the whole optimizer, wit
     inner=("inner",),
     mirrors=("members",),
     metrics=lambda state: {"loss_scale/scale": state.scale, "loss_scale/overflows": state.overflows},
-    gate=lambda old, new: new.overflows == old.overflows,
+    did_step=lambda old, new: new.overflows == old.overflows,
     optional=True,
     first={"finite_steps": 0, "overflows": 0},
 )

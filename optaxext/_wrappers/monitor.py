@@ -1,5 +1,6 @@
 """Measures of a run's health, kept in the state so that `metrics` reports them."""
 
+import itertools
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -27,17 +28,27 @@ from optaxext._tree.selectors import Selector
 from optaxext._tree.sharding import refuse_split
 from optaxext._wrappers.partition.membership import Members, stepped_groups, trained_members
 
-_METRICS = ("grad_norm", "update_ratio", "nonfinite")
+
+class _Subject(NamedTuple):
+    """A group or a single leaf, as what is reported on."""
+
+    group: str
+    paths: list[str]
+
+
+def _health_metrics(state: Any) -> dict[str, jax.Array]:
+    """An array becomes one metric for each layer, named by its index."""
+    metrics = {}
+    for name, value in state.health.items():
+        for layer in np.ndindex(np.shape(value)):
+            metrics["/".join(["health", name, *map(str, layer)])] = value[layer] if layer else value
+    return metrics
 
 
 @describes(
     inner=("inner",),
     mirrors=("members",),
-    metrics=lambda state: {
-        "/".join(["health", name, *map(str, layer)]): value[layer] if layer else value
-        for name, value in state.health.items()
-        for layer in np.ndindex(np.shape(value))
-    },
+    metrics=_health_metrics,
     optional=True,
     first={"*": 0},
     whole=("health",),
@@ -90,30 +101,20 @@ def monitor(
         if per_layer == Axes():
             raise ValueError("per_layer names no stack. Pass the optimizer's axes, or Axes(stack=0), say.")
 
-    def parts_of(members: Members, leaves: Mapping[str, Any]) -> dict[str, tuple[str, list[str]]]:
-        """The group and the paths behind each name."""
-        if select is None:
-            return {name: (name, list(paths)) for name, paths in members.items()}
-        chosen = selectors.select(select, leaves)
-        return {path: (name, [path]) for name, paths in members.items() for path in paths if path in chosen}
-
-    def stacks_of(members: Members, leaves: Mapping[str, Any]) -> dict[str, Layout]:
-        if per_layer is None:
-            return {}
-        paths = (path for _, own in parts_of(members, leaves).values() for path in own)
-        layouts = {path: layout_of(per_layer, path, leaves[path], was_factored=False) for path in paths}
-        return {path: layout for path, layout in layouts.items() if layout.stack and leaves[path].size}
-
     def init(leaves: Leaves) -> MonitorState:
         if per_layer is not None:
             require_rules_match(per_layer, leaves.selectable)
         if select is not None:
             selectors.require_match("select", select, leaves.selectable)
         members = trained_members(inner, leaves)
-        names = ["global_norm", *(f"{kind}/{name}" for name in parts_of(members, leaves.arrays) for kind in _METRICS)]
-        health: Any = {name: jnp.zeros((), jnp.int32 if name.startswith("nonfinite") else float) for name in names}
-        for path, layout in stacks_of(members, leaves.arrays).items():
-            health[f"layer_grad_norm/{path}"] = jnp.zeros([leaves.arrays[path].shape[at] for at in layout.stack], float)
+        subjects = _subjects(members, leaves.arrays, select)
+        health = {"global_norm": jnp.zeros((), float)}
+        for name in subjects:
+            health[f"grad_norm/{name}"] = jnp.zeros((), float)
+            health[f"update_ratio/{name}"] = jnp.zeros((), float)
+            health[f"nonfinite/{name}"] = jnp.zeros((), jnp.int32)
+        for path, layout in _stacks(subjects, leaves.arrays, per_layer).items():
+            health[f"layer_grad_norm/{path}"] = jnp.zeros(_stack_shape(leaves.arrays[path], layout), float)
         state = watched(init_inner(inner, leaves, leaves.arrays))
         return MonitorState(0 if leaves.is_placeholder else health, members, state)  # type: ignore[arg-type]
 
@@ -126,25 +127,52 @@ def monitor(
         def grad_norm(paths: Iterable[str]) -> jax.Array:
             return global_norm([lax.stop_gradient(grads[path]) for path in paths])
 
-        health["global_norm"] = grad_norm(sorted(path for paths in state.members.values() for path in paths))
-        for name, (group, paths) in parts_of(state.members, inputs.stored.arrays).items():
+        health["global_norm"] = grad_norm(sorted(itertools.chain(*state.members.values())))
+        subjects = _subjects(state.members, inputs.stored.arrays, select)
+        for name, (group, paths) in subjects.items():
             norm = health[f"grad_norm/{name}"] = grad_norm(paths)
             bad = health[f"nonfinite/{name}"]
             health[f"nonfinite/{name}"] = jnp.where(jnp.isfinite(norm), bad, optax.safe_increment(bad))
             ratio = lax.stop_gradient(_ratio([steps[path] for path in paths], [params[path] for path in paths]))
             health[f"update_ratio/{name}"] = jnp.where(stepped[group], ratio, as_float(health[f"update_ratio/{name}"]))
-        for path, layout in stacks_of(state.members, inputs.stored.arrays).items():
+        for path, layout in _stacks(subjects, inputs.stored.arrays, per_layer).items():
             health[f"layer_grad_norm/{path}"] = _layer_norms(lax.stop_gradient(grads[path]), layout)
         return steps, MonitorState(health, state.members, new)
 
     return transformation(init, update)
 
 
+def _subjects(members: Members, leaves: Mapping[str, Any], select: "Selector | None") -> dict[str, _Subject]:
+    """What is reported on, by its name in the metrics."""
+    if select is None:
+        return {group: _Subject(group, list(paths)) for group, paths in members.items()}
+    chosen, subjects = selectors.select(select, leaves), {}
+    for group, paths in members.items():
+        subjects |= {path: _Subject(group, [path]) for path in paths if path in chosen}
+    return subjects
+
+
+def _stacks(subjects: Mapping[str, _Subject], leaves: Mapping[str, Any], axes: AxesRules | None) -> dict[str, Layout]:
+    """The layouts of those reported leaves that are stacks of layers."""
+    if axes is None:
+        return {}
+    layouts = {}
+    for subject in subjects.values():
+        for path in subject.paths:
+            layout = layout_of(axes, path, leaves[path], was_factored=False)
+            if layout.stack and leaves[path].size:
+                layouts[path] = layout
+    return layouts
+
+
+def _stack_shape(leaf: jax.Array, layout: Layout) -> list[int]:
+    return [leaf.shape[axis] for axis in layout.stack]
+
+
 def _layer_norms(grad: jax.Array, layout: Layout) -> jax.Array:
-    norms = as_float(rms(grad, layout.within_layer)) * math.sqrt(
-        math.prod(grad.shape[at] for at in layout.within_layer)
-    )
-    return norms.reshape([grad.shape[at] for at in layout.stack])
+    layer_size = math.prod(grad.shape[axis] for axis in layout.within_layer)
+    norms = as_float(rms(grad, layout.within_layer)) * math.sqrt(layer_size)
+    return norms.reshape(_stack_shape(grad, layout))
 
 
 def _ratio(updates: list[jax.Array], weights: list[jax.Array]) -> jax.Array:

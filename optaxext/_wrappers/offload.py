@@ -70,35 +70,57 @@ def offload(
 
 
 def _one_by_one(graph: Graph, arguments: Sequence[jax.Array]) -> list[Any]:
-    """The results of a program whose arguments are all on the host. The updates come first among them."""
-    unfetched, known = dict(zip(graph.inputs, arguments, strict=True)), dict[Value, Any]()
-    sends = [
-        op
-        for op in graph.ops
-        if any(getattr(v.aval, "memory_space", None) == jax.memory.Space.Host for v in op.outputs)
-    ]
-    left = set(graph.ops)
-    sent: list[jax.Array] = []
-
-    def read(value: Value) -> Any:
-        if value in unfetched:
-            known[value] = held_until(unfetched.pop(value), sent[-2 * _IN_FLIGHT : -_IN_FLIGHT])
-        return known.get(value, value.constant)
-
-    def missing(values: Iterable[Value]) -> set[Op]:
-        return {graph.producers[value] for value in values if value in graph.producers} & left
-
-    def run(ops: Iterable[Op]) -> None:
-        for op in sorted(ops, key=graph.positions.__getitem__):
-            known.update(zip(op.outputs, op.run(list(map(read, op.inputs))), strict=True))
-            left.remove(op)
-
+    """Runs a program whose arguments are all on the host, one result at a time. The updates are the first results."""
+    replay = _Replay(graph, arguments)
     for result in graph.results:
-        needed = newest = missing([result])
-        while newest := missing(value for op in newest for value in op.inputs) - needed:
-            needed = needed | newest
-        run(needed)
-        run(ready := [op for op in sends if op in left and not missing(op.inputs)])
-        sent += [known[value] for op in ready for value in op.outputs]
-    run(left)
-    return list(map(read, graph.results))
+        replay.compute(result)
+        replay.send_finished()
+    replay.run(replay.pending)
+    return list(map(replay.read, graph.results))
+
+
+class _Replay:
+    """A program that is partly run. An argument is fetched when an op first reads it."""
+
+    def __init__(self, graph: Graph, arguments: Sequence[jax.Array]) -> None:
+        self.graph = graph
+        self.pending = set(graph.ops)
+        self._unfetched = dict(zip(graph.inputs, arguments, strict=True))
+        self._known: dict[Value, Any] = {}
+        self._sends = [op for op in graph.ops if any(map(_is_in_host_memory, op.outputs))]
+        self._sent: list[jax.Array] = []
+
+    def read(self, value: Value) -> Any:
+        if value in self._unfetched:
+            earlier_sends = self._sent[-2 * _IN_FLIGHT : -_IN_FLIGHT]
+            self._known[value] = held_until(self._unfetched.pop(value), earlier_sends)
+        return self._known.get(value, value.constant)
+
+    def run(self, ops: Iterable[Op]) -> None:
+        for op in sorted(ops, key=self.graph.positions.__getitem__):
+            results = op.run(list(map(self.read, op.inputs)))
+            self._known.update(zip(op.outputs, results, strict=True))
+            self.pending.remove(op)
+
+    def compute(self, result: Value) -> None:
+        """Runs just the ops that `result` still needs."""
+        needed, waiting = set(), self._pending_producers([result])
+        while waiting:
+            op = waiting.pop()
+            needed.add(op)
+            waiting |= self._pending_producers(op.inputs) - needed
+        self.run(needed)
+
+    def send_finished(self) -> None:
+        """Sends every new array that has been computed back to the host."""
+        ready = [op for op in self._sends if op in self.pending and not self._pending_producers(op.inputs)]
+        self.run(ready)
+        for op in ready:
+            self._sent += [self._known[value] for value in op.outputs]
+
+    def _pending_producers(self, values: Iterable[Value]) -> set[Op]:
+        return {self.graph.producers[value] for value in values if value in self.graph.producers} & self.pending
+
+
+def _is_in_host_memory(value: Value) -> bool:
+    return getattr(value.aval, "memory_space", None) == jax.memory.Space.Host

@@ -38,13 +38,16 @@ def restart_schedules(state: State, groups: str | Iterable[str] | None = None) -
     require_state("restart_schedules", state)
     if not (groups is None or isinstance(groups, Iterable)):
         raise ValueError(f'groups must be names of groups, got {groups!r}. Pass, say, ["head"], or None for all.')
-    chosen = None if groups is None else [groups] if isinstance(groups, str) else list(groups)
+    if isinstance(groups, str):
+        groups = [groups]
+    chosen = None if groups is None else list(groups)
     known: dict[str, None] = {}
 
     def restart(own: Any, group: str, is_driven: bool) -> Any:
-        names = getattr(own, field) if (field := description_of(own).groups) else [""]
-        known.update(dict.fromkeys(_join(group, name) or "default" for name in names))
-        if chosen is not None and not any(f"{group or 'default'}/".startswith(f"{name}/") for name in chosen):
+        field = description_of(own).groups
+        for name in getattr(own, field) if field else [""]:
+            known[_join(group, name) or "default"] = None
+        if chosen is not None and not _is_within(group or "default", chosen):
             return own
         if reads_own_count(own) and not is_driven:
             return with_restart(own, jnp.copy(count_of(own)))
@@ -65,7 +68,7 @@ def reads_own_count(state: Any) -> bool:
 
 
 def with_restart(state: Any, step: Any) -> Any:
-    """That optimizer's state as restarted at `step` or, for None, as never restarted."""
+    """Marks such an optimizer as restarted at `step` or, for None, as never restarted."""
     field = str(description_of(state).rate)
     rate = getattr(state, field)
     rate = rate.latest_rate if isinstance(rate, RestartedRate) else rate
@@ -73,7 +76,7 @@ def with_restart(state: Any, step: Any) -> Any:
 
 
 def map_states(change: Callable[[Any, str, bool], Any], tree: Any, group: str = "", is_driven: bool = False) -> Any:
-    """`change(state, group, is_driven)` at every known state. A driven one gets its rate from an enclosing group."""
+    """Applies `change(state, group, is_driven)` to every known state. A driven one gets its rate from its group."""
 
     def is_known(node: Any) -> bool:
         return isinstance(node, tuple) and bool(description_named(stored_name(node)).name)
@@ -88,6 +91,10 @@ def map_states(change: Callable[[Any, str, bool], Any], tree: Any, group: str = 
         return node._make(map_states(change, tuple(node), group, is_driven or rate_of(node) is not None))
 
     return jax.tree.map(visit, tree, is_leaf=is_known)
+
+
+def _is_within(group: str, names: Iterable[str]) -> bool:
+    return any(group == name or group.startswith(f"{name}/") for name in names)
 
 
 def _join(group: str, name: str) -> str:

@@ -34,7 +34,7 @@ from optaxext._wrappers.partition.membership import MembersExtension, active_gro
 @describes(
     inner=("inner",),
     metrics=lambda state: {"spikes/skipped": state.skipped},
-    gate=lambda old, new: new.skipped == old.skipped,
+    did_step=lambda old, new: new.skipped == old.skipped,
     readings={"spikes/threshold": float},
     optional=True,
     first={"*_norms": BLANK, "*": 0},

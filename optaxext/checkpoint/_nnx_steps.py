@@ -49,7 +49,7 @@ def _updates(saved: Mapping[Key, Entry], root: str | None, step: int | None) -> 
         if (key.field, key.path) == ("progress", "batches"):
             return int(entry.inline_value())
     counts = [int(entry.inline_value()) for key, entry in scalars.items() if key.field == "count" and not entry.shape]
-    is_held_back = any(key.facts.wrappers.gate for key in scalars)
+    is_held_back = any(key.facts.wrappers.did_step for key in scalars)
     if step is not None and (is_held_back or not counts):
         return step
     return max(counts, default=None)

@@ -60,23 +60,35 @@ def make_plan(
     if resize:
         usable = {key: entry for key, entry in migration.untouched(saved).items() if key not in from_like}
         plan.resizes = find_resizes(usable, migration.untouched(leaves), plan.problems)
-    plan.sources = {key: saved[key] for own in (*plan.resizes, *plan.conversions) for key in own.sources}
-    targets = {key for own in (*plan.resizes, *plan.conversions) for key in own.targets}
+    targets: set[Key] = set()
+    for change in (*plan.resizes, *plan.conversions):
+        plan.sources |= {key: saved[key] for key in change.sources}
+        targets.update(change.targets)
     for key, leaf in leaves.items():
-        if key in targets and key in saved and (why := misfit(dataclasses.replace(saved[key], shape=leaf.shape), leaf)):
-            plan.problems.append(f"{key} {why}")
-        if key not in targets and key not in plan.fresh and kind_of(key) not in ambiguous:
+        if key in targets:
+            _check_dtype(plan, key, leaf, saved.get(key))
+        elif key not in plan.fresh and kind_of(key) not in ambiguous:
             entry = None if key in from_like else saved.get(key) or _changes.stand_in(key, leaf, saved)
             _add_leaf(plan, key, leaf, entry, may_start=key in may_start or missing == "init")
-    used = {
-        entry for key, entry in saved.items() if (key in leaves and key not in outdated) or kind_of(key) in ambiguous
-    }
-    used |= {*plan.sources.values(), *(saved[key] for key in migration.dropped)}
-    # A clock that another group has taken over is not lost.
-    used |= {entry for key, entry in plan.found.items() if key.group != entry.key.group}
-    unused = {key: entry for key, entry in entries.items() if entry not in used}
-    plan.skipped = {key: entry for key, entry in unused.items() if not _changes.is_expendable(entry.key)}
+
+    accounted_for = (leaves.keys() - outdated) | migration.dropped
+    used = {entry for key, entry in saved.items() if key in accounted_for or kind_of(key) in ambiguous}
+    plan.skipped = _skipped(plan, entries, used)
     return plan
+
+
+def _check_dtype(plan: RestorePlan, key: Key, leaf: Any, entry: Entry | None) -> None:
+    """A leaf that is resized or converted may change its shape, but must fit in every other way."""
+    if entry is not None and (why := misfit(dataclasses.replace(entry, shape=leaf.shape), leaf)):
+        plan.problems.append(f"{key} {why}")
+
+
+def _skipped(plan: RestorePlan, entries: Mapping[Key, Entry], used: set[Entry]) -> dict[Key, Entry]:
+    """The stored entries that the restore loses."""
+    # A clock that another group has taken over is not lost.
+    taken_over = {entry for key, entry in plan.found.items() if key.group != entry.key.group}
+    used = used | taken_over | set(plan.sources.values())
+    return {key: entry for key, entry in entries.items() if entry not in used and not _changes.is_expendable(entry.key)}
 
 
 def _add_leaf(plan: RestorePlan, key: Key, leaf: Any, entry: Entry | None, *, may_start: bool) -> None:

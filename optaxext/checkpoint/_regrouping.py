@@ -1,7 +1,7 @@
 """State follows its parameters from one group to another, and a new group goes on from the clocks of their old one."""
 
 import collections
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from optaxext.checkpoint._keys import Key
 from optaxext.checkpoint._values import Entry
@@ -54,12 +54,17 @@ def _stateless(saved: Collection[Key], wanted: Collection[Key]) -> dict[Key, col
 
 def _scalars(kept: Mapping[Key, Entry], wanted: Collection[Key], scope: Key, donors: list[Key]) -> dict[Key, Entry]:
     """What a group lacks of the donors' counts, and of the other states in the group of the first donor."""
+    donor_types = {donor.state for donor in donors}
+    beside_donor = [key for key in kept if key.scope == donors[0].scope and key.state not in donor_types]
+    had, needs = _states_by_type(beside_donor), _states_by_type(key for key in wanted if key.scope == scope)
+    keys = [key for key in beside_donor if needs[key.state] in (0, had[key.state])]
+    for donor in reversed(donors):  # so that the first one's counts win
+        keys += [key for key in kept if key.owner == donor]
     present = {key.state for key in kept if key.scope == scope}
-    others = [key for key in kept if key.scope == donors[0].scope and key.state not in {own.state for own in donors}]
-    old, new = (
-        collections.Counter(owner.state for owner in {key.owner for key in keys})
-        for keys in (others, [key for key in wanted if key.scope == scope])
-    )
-    keys = [key for key in others if new[key.state] in (0, old[key.state])]
-    keys += [key for donor in reversed(donors) for key in kept if key.owner == donor]
     return {key._replace(group=scope.group): kept[key] for key in keys if key.state not in present}
+
+
+def _states_by_type(keys: Iterable[Key]) -> collections.Counter[str]:
+    """Counts the states that these keys belong to."""
+    owners = {key.owner for key in keys}
+    return collections.Counter(owner.state for owner in owners)

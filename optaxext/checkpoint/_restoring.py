@@ -62,13 +62,13 @@ def restore(
 def assemble(source: Source, like: Any, options: RestoreOptions) -> tuple[Any, list[str]]:
     """`like` with the values of `source`, and what to warn of."""
     has_restarts = find(like, RestartedRate) or any(own.key.state == RestartedRate.__name__ for own in source.entries)
-    roomy = _schedules.with_room_for_restarts(like) if has_restarts else like
-    keyed = Keyed.of(without_stacks(roomy))
+    template = _schedules.with_restart_fields(like) if has_restarts else like
+    keyed = Keyed.of(without_stacks(template))
     renamed = new_keys([entry.key for entry in source.entries], keyed.leaves, options.rename)
     entries = {renamed[entry.key]: entry for entry in source.entries}
     plan = _checked_plan(source, entries, keyed, options)
-    tree = filled_in(roomy, keyed, _values(source, plan, keyed.leaves, options))
-    tree = _schedules.without_unused_room(like, tree) if has_restarts else tree
+    tree = filled_in(template, keyed, _values(source, plan, keyed.leaves, options))
+    tree = _schedules.without_unused_restarts(like, tree) if has_restarts else tree
     if options.schedules == "restart":
         tree = restart_schedules({"restored": tree})["restored"]
     elif options.schedules == "check" and (ended := _schedules.ended_schedules(like, tree)):

@@ -13,8 +13,8 @@ from optaxext.checkpoint._hosts import to_numpy
 from optaxext.checkpoint._values import is_abstract
 
 
-def with_room_for_restarts(like: Any) -> Any:
-    """`like`, in which each optimizer can take the step at which its schedules were restarted."""
+def with_restart_fields(like: Any) -> Any:
+    """Gives each optimizer in `like` a field for the step at which its schedules were restarted."""
 
     def widen(state: Any, _: str, is_driven: bool) -> Any:
         if is_driven or not reads_own_count(state):
@@ -25,8 +25,8 @@ def with_room_for_restarts(like: Any) -> Any:
     return map_states(widen, like)
 
 
-def without_unused_room(like: Any, restored: Any) -> Any:
-    """Only an optimizer that was restarted, or is in `like`, keeps that room."""
+def without_unused_restarts(like: Any, restored: Any) -> Any:
+    """Takes those fields out again, except where the optimizer was restarted or `like` has them."""
     originals = iter(_with_rates(like))
 
     def narrow(state: Any, *_: Any) -> Any:

@@ -106,14 +106,14 @@ class Writing:
     def _batches(self) -> list[list[_Chunk]]:
         """Each holds up to `file_bytes`, unless one chunk is larger."""
         batches: list[list[_Chunk]] = []
-        room = -1
+        bytes_left = -1
         for chunk in (chunk for name, parts in self.arrays.items() for chunk in _chunks(name, parts)):
             size = 0 if chunk.data is None else chunk.data.nbytes
-            if size > room:
+            if size > bytes_left:
                 batches.append([])
-                room = self.file_bytes
+                bytes_left = self.file_bytes
             batches[-1].append(chunk)
-            room = max(0, room - size)
+            bytes_left = max(0, bytes_left - size)
         return batches
 
     def _start(self, folder: Place, batch: list[_Chunk], context: ts.Context) -> list[Any]:

@@ -65,9 +65,9 @@ class FactorConverter:
 
 
 def _is_convertible(old: Factoring, new: Factoring) -> bool:
-    is_ours = new.reduced[0] > new.reduced[1]
+    is_in_our_order = new.reduced[0] > new.reduced[1]
     is_same_choice = set(old.reduced) == set(new.reduced) or new == default_factoring(new.shape)
-    return old.shape == new.shape and old.takes_longest and is_ours and is_same_choice
+    return old.shape == new.shape and old.takes_longest and is_in_our_order and is_same_choice
 
 
 def _likelihood(old: Factoring, new: Factoring) -> tuple[bool, ...]:

@@ -108,7 +108,10 @@ def test_a_group_that_stopped_by_plan_resumes_while_another_trains(tmp_path):
         return ox.partition({name: ox.Group(optax.sgd, name, learning_rate=rate) for name, rate in rates.items()})
 
     checkpointer = saved(tmp_path, train(stopping(2, 20), PARAMS, GRADIENTS)[1])
-    checkpointer.restore(stopping(2, 20).init(PARAMS))
+    state = checkpointer.restore(stopping(2, 20).init(PARAMS))
+    updates, _ = stopping(2, 20).update(GRADIENTS[0], state, PARAMS)
+    assert not updates["a"].any()
+    assert updates["b"].all()
     with pytest.raises(ValueError, match='group "b" has ended'):
         checkpointer.restore(stopping(2, 5).init(PARAMS))
     with pytest.raises(ValueError, match='group "a" has ended'):
@@ -117,11 +120,12 @@ def test_a_group_that_stopped_by_plan_resumes_while_another_trains(tmp_path):
 
 def test_a_run_that_has_just_finished_opens_but_not_under_a_new_schedule_of_its_length(tmp_path):
     tx = ox.adafactor(falling(3))
-    like, checkpointer = tx.init(PARAMS), saved(tmp_path, train(tx, PARAMS, GRADIENTS[:3])[1])
+    like, state = tx.init(PARAMS), train(tx, PARAMS, GRADIENTS[:3])[1]
+    checkpointer = saved(tmp_path, state)
     with pytest.raises(ValueError, match="has ended"):
         checkpointer.restore(ox.adafactor(falling(3, peak=0.1)).init(PARAMS))
-    checkpointer.restore(like)
-    checkpointer.restore(ox.adafactor(0.0).init(PARAMS))
+    assert_identical(checkpointer.restore(like), state)
+    assert_identical(checkpointer.restore(ox.adafactor(0.0).init(PARAMS)), state)
 
 
 def replayed(schedule, at):

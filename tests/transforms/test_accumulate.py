@@ -178,7 +178,7 @@ def test_the_mean_window_covers_the_last_128():
     assert means[jnp.array([0, 29, -2, -1])].tolist() == pytest.approx([0, 3, 130 / 128, 1])
 
 
-def test_works_under_inject_hyperparams():
+def test_inject_hyperparams_may_supply_the_length_of_the_window():
     tx = optax.inject_hyperparams(lambda rate, rule: ox.accumulate(optax.sgd(rate), rule))(0.5, 2)
     assert feed(tx, [1, 3])[0] == [0, -1]
 

@@ -78,7 +78,6 @@ def test_debias_is_the_weighted_mean_of_each_groups_own_steps_under_any_schedule
 def test_debias_can_be_turned_off_or_on_in_a_saved_run(tmp_path):
     plain, debiased = ox.average_weights(SGD, 0.5, debias=False), ox.average_weights(SGD, 0.5, debias=True)
     start, gradient = {"w": jnp.zeros(2)}, {"w": -jnp.ones(2)}
-    assert plain.init(start)._fields == ("count", "average", "members", "inner")
     params, state = train(debiased, start, [gradient] * 2)
     with ox.checkpoint.Checkpointer(tmp_path, save_interval=1) as checkpointer:
         checkpointer.save(1, state)

@@ -139,7 +139,7 @@ def test_monitor_names_the_leaf_that_had_a_nan_and_keeps_the_last_real_update():
     assert (found["health/nonfinite/a"], found["health/nonfinite/b"], found["health/update_ratio/a"]) == (0, 1, 0.25)
 
 
-def test_all_four_load_from_a_config_and_resume(tmp_path):
+def test_depth_rates_an_average_a_monitor_and_offload_load_from_a_config_and_resume(tmp_path):
     depth = {"name": "scale_by_depth", "decay": 0.5, "layers": [["a", 0], "b"]}
     rate = {"name": "warmup_stable_decay", "total_steps": 10, "warmup_fraction": 0.2, "decay_steps": 4}
     wrappers = {

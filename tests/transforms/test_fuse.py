@@ -68,6 +68,7 @@ def stack_sizes(state):
 
 @pytest.mark.parametrize("build", PER_LEAF.values(), ids=PER_LEAF)
 def test_changes_no_result(build):
+    assert ox.describe(ox.fuse(build()), PARAMS).buckets
     gradients = gradients_like(PARAMS, 3)
     assert_close(train(ox.fuse(build()), PARAMS, gradients)[0], train(build(), PARAMS, gradients)[0], atol=1e-5)
 
@@ -86,6 +87,7 @@ def test_the_state_unstacks_to_the_inner_state_and_back():
 def test_stochastic_rounding_draws_the_same_bits():
     params, tx = optax.tree.cast(PARAMS, jnp.bfloat16), optax.chain(optax.sgd(1e-3), ox.stochastic_rounding())
     gradients = gradients_like(params, 3)
+    assert ox.describe(ox.fuse(tx), params).buckets
     assert_equal(train(ox.fuse(tx), params, gradients)[0], train(tx, params, gradients)[0])
 
 
@@ -158,6 +160,8 @@ def test_bad_settings_are_refused_by_name(name, value):
 def test_any_list_of_leaves_gets_the_unfused_result(shapes, window_size):
     params, tx = random_tree(shapes), ox.adafactor(0.1, axes=SMALL)
     gradients = gradients_like(params, 2)
+    if window_size > 1 and any(0 not in shape and shapes.count(shape) > 1 for shape in shapes):
+        assert ox.describe(ox.fuse(tx, window_size=window_size), params).buckets
     fused = train(ox.fuse(tx, window_size=window_size), params, gradients)[0]
     assert_close(fused, train(tx, params, gradients)[0], atol=1e-6)
 

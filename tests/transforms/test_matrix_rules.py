@@ -190,7 +190,9 @@ def test_newton_schulz_gives_each_device_whole_matrices(kind, layers):
     grads = {"w": jax.device_put(random_tree((layers, 16, 48)), sharding)}
     text = jax.jit(tx.update).lower(grads, tx.init(grads)).compile().as_text()
     assert set(re.findall(r"= f32\[(?:1,)?([\d,]+)\]\S* dot\(", text)) == {"16,16", "16,48"}
-    assert not [line for line in text.splitlines() if "while/body" in line and re.search(r" all-\w+\(", line)]
+    in_loop = [line for line in text.splitlines() if "while/body" in line]
+    assert in_loop
+    assert not [line for line in in_loop if re.search(r" all-\w+\(", line)]
 
 
 @pytest.mark.parametrize(

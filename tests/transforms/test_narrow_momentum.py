@@ -54,7 +54,7 @@ def test_twenty_steps_stay_near_those_of_float32(name, dtype, tolerance):
     assert 0 < error(ours, wide) < tolerance
 
 
-def test_float8_keeps_the_state_that_it_was_released_with():
+def test_float8_momentum_in_adafactor_needs_no_codes_or_scales():
     params = {"w": jnp.ones((4, 4))}
     narrow, wide = (ox.adafactor(momentum=0.9, dtype_momentum=own).init(params) for own in ("float8_e4m3fn", None))
     assert jax.tree.structure(narrow) == jax.tree.structure(wide)

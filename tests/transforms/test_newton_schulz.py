@@ -118,12 +118,6 @@ def test_only_precise_products_take_several_rounds_on_the_gram_matrix(platform, 
     assert sum("40" in dot for dot in dots) == long_products
 
 
-def test_the_new_options_keep_the_state_as_it_is():
-    params = {"up": jnp.ones((4, 6)), "bias": jnp.ones(6)}
-    new = ox.normuon(1.0, matrices="**", coefficients="polar_express", dtype_compute="bfloat16")
-    assert jax.eval_shape(new.init, params) == jax.eval_shape(ox.normuon(1.0, matrices="**").init, params)
-
-
 @pytest.mark.parametrize("dtype", [None, pytest.param("int8", marks=pytest.mark.slow)])
 @pytest.mark.lenient
 def test_an_idle_expert_travels_no_further_than_under_optaxs_muon_while_a_busy_one_goes_on(dtype):

@@ -118,9 +118,10 @@ def test_an_inactive_group_stands_still_and_one_compile_serves_every_subset():
     assert floats(updates) == pytest.approx({"a": -1, "b": 0}, rel=1e-4)
     assert_equal(after.groups["b"], before.groups["b"])
     for flag in (True, False):
-        updates, after = step(after, ONES, jnp.array(flag))
+        arguments = after, ONES, jnp.array(flag)
+        with jax.no_tracing():
+            updates, after = step(*arguments)
     assert floats(ox.learning_rates(after)) == pytest.approx({"a": 0.9, "b": 1.0})
-    assert step._cache_size() == 1
 
 
 def test_an_inactive_groups_work_is_skipped_not_masked():
@@ -172,10 +173,10 @@ def test_a_rate_scale_replaces_the_last_and_multiplies_the_plateaus():
     state = ox.end_epoch(ox.end_epoch(state, 1.0), 1.0)
     state = ox.set_rate_scale(ox.set_rate_scale(state, {"a": 9, "b": 0.25}), {"a": 0.5})
     assert floats(ox.learning_rates(state)) == {"a": 1}
-    updates, state = step(ONES, state)
+    with jax.no_tracing():
+        updates, state = step(ONES, state)
     assert floats(updates) == {"a": -0.25, "b": -0.25}
     assert floats(ox.learning_rates(state)) == {"a": 0.25}
-    assert step._cache_size() == 1
 
 
 def test_the_controls_keep_the_boxes_of_an_nnx_optimizer():

@@ -165,4 +165,5 @@ def test_a_part_never_shares_its_state_with_another_leaf():
 def test_fuse_changes_no_result_of_leaves_with_parts():
     params = random_tree(dict.fromkeys("abc", (32, 96)))
     tx, gradients = RULES["adafactor"](QKV), gradients_like(params, 1)
+    assert ox.describe(ox.fuse(tx), params).buckets
     assert_close(train(ox.fuse(tx), params, gradients)[0], train(tx, params, gradients)[0], atol=1e-6)

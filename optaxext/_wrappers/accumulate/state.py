@@ -16,7 +16,7 @@ from optaxext._wrappers.partition.membership import Members
     buffers=("buffer",),
     inner=("inner",),
     metrics=lambda state: progress_metrics(state.progress),
-    gate=lambda old, new: new.progress.steps != old.progress.steps,
+    did_step=lambda old, new: new.progress.steps != old.progress.steps,
     reads_window=True,
     whole=("window", "progress", "tally", "extras", "group_shares"),
     optional=True,

@@ -26,7 +26,7 @@ def init_tally(*states: Any) -> Tally | None:
 
 
 def next_span(tally: Tally, window: Window, progress: Progress, weight: Any, axes: tuple[Hashable, ...]) -> Span:
-    """That of one micro-batch, whose tokens are those of all devices."""
+    """The span of the next micro-batch. Its tokens are those of all devices."""
     length = length_of(as_weight(weight) != 0, weight)
     if axes:
         length = lax.psum(device_local(length, axes), axes)

@@ -84,37 +84,60 @@ def split_off_tails(program: Program, params: Collection[ValueId], states: Colle
                 tail.append(operation)
             else:
                 head.append(operation)
-        shapes = {value.shape for operation in tail for value in operation.op.outputs}
-        length = sum(1 for operation in tail for _ in calls.nested_ops(operation.op))
-        if length <= _LONGEST_TAIL and len(shapes) == 1 and not any(value in states for value in reached):
+        if _is_short_and_elementwise(tail) and reached.isdisjoint(states):
             program.operations[path] = head
             program.tail += tail
 
 
+def _is_short_and_elementwise(operations: Sequence[Operation]) -> bool:
+    length, shapes = 0, set()
+    for operation in operations:
+        length += len(list(calls.nested_ops(operation.op)))
+        shapes.update(value.shape for value in operation.op.outputs)
+    return length <= _LONGEST_TAIL and len(shapes) == 1
+
+
 def leaf_programs(program: Program) -> dict[str, LeafProgram]:
-    """The program of each leaf that has one."""
-    results, described = {*program.results, *(value for operation in program.tail for value in operation.inputs)}, {}
-    keys: dict[Hashable, int] = {}
-    batchable: dict[Hashable, bool] = {}
+    """The program of each leaf that has one. One that `vmap` would change gets a signature that no other has."""
+    needed = set(program.results)
+    for operation in program.tail:
+        needed.update(operation.inputs)
+    jaxpr_keys: dict[Hashable, int] = {}
+    is_batchable: dict[Hashable, bool] = {}
+    programs = {}
     for path, operations in program.operations.items():
         if path is None or not operations:
             continue
-        local: dict[ValueId, int] = {}
-        inputs, steps = [], []
-        for operation in operations:
-            for value, atom in zip(operation.inputs, operation.op.inputs, strict=True):
-                if value in program.owners and value not in local:
-                    inputs.append(value)
-                    local[value] = -len(local) - 1
-                    steps.append(atom.aval)
-            steps.append((equation_key(operation.op.equation, keys), *(local.get(v, v) for v in operation.inputs)))
-            local.update({value: -len(local) - 1 - index for index, value in enumerate(operation.outputs)})
-        outputs = [value for operation in operations for value in operation.outputs if value in results]
-        signature = (*steps, *(local[value] for value in outputs))
-        if signature not in batchable:
-            batchable[signature] = all(_survives_vmap(operation.op) for operation in operations)
-        described[path] = LeafProgram(signature if batchable[signature] else path, inputs, outputs)
-    return described
+        own = _leaf_program(operations, program.owners, needed, jaxpr_keys)
+        if own.signature not in is_batchable:
+            is_batchable[own.signature] = all(_survives_vmap(operation.op) for operation in operations)
+        programs[path] = own if is_batchable[own.signature] else own._replace(signature=path)
+    return programs
+
+
+def _leaf_program(
+    operations: Sequence[Operation],
+    owned: Collection[ValueId],
+    needed: Collection[ValueId],
+    jaxpr_keys: dict[Hashable, int],
+) -> LeafProgram:
+    """The signature numbers a leaf's own values -1, -2 and so on as they appear. Shared values keep their numbers."""
+    local: dict[ValueId, int] = {}
+    inputs, outputs, signature = [], [], []
+    for operation in operations:
+        for value, operand in zip(operation.inputs, operation.op.inputs, strict=True):
+            if value in owned and value not in local:
+                inputs.append(value)
+                local[value] = -len(local) - 1
+                signature.append(operand.aval)
+        operands = [local.get(value, value) for value in operation.inputs]
+        signature.append((equation_key(operation.op.equation, jaxpr_keys), *operands))
+        for value in operation.outputs:
+            local[value] = -len(local) - 1
+            if value in needed:
+                outputs.append(value)
+    signature += [local[value] for value in outputs]
+    return LeafProgram(tuple(signature), inputs, outputs)
 
 
 def run(operations: Iterable[Operation], known: Mapping[ValueId, Any]) -> Mapping[ValueId, Any]:

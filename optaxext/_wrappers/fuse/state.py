@@ -26,11 +26,13 @@ class FuseState(NamedTuple):
 
 
 def fold(state: Any, stacked: Mapping[str, Sequence[str]]) -> FuseState:
-    """`state`, with the leaves at each of these lists of paths kept as one stack."""
+    """Moves the leaves at each of these lists of paths out of `state`, and into one stack."""
     leaves = Leaves.of(state)
-    stacks = {name: stack([unbox(leaves.nodes[path]) for path in paths]) for name, paths in stacked.items()}
-    rows = {name: {f"{row} {path}": None for row, path in enumerate(paths)} for name, paths in stacked.items()}
-    moved = {path for paths in stacked.values() for path in paths}
+    stacks, rows, moved = {}, {}, set()
+    for name, paths in stacked.items():
+        stacks[name] = stack([unbox(leaves.nodes[path]) for path in paths])
+        rows[name] = {f"{row} {path}": None for row, path in enumerate(paths)}
+        moved.update(paths)
     rest = [None if path in moved else node for path, node in leaves.nodes.items()]
     return FuseState(stacks, rows, jax.tree.unflatten(leaves.treedef, rest))
 
@@ -46,7 +48,7 @@ def read_leaves(state: FuseState) -> tuple[Any, dict[str, Any]]:
 
 
 def write_leaves(state: FuseState, values: Mapping[str, Any]) -> FuseState:
-    """`state`, in its own layout and boxes, holding `values`: an array or a `Row` for each path."""
+    """Writes `values`, an array or a `Row` for each path, in the layout and the boxes of `state`."""
     leaves = Leaves.of(state.inner)
     rest = [node if node is None else rebox(node, take(values[path])) for path, node in leaves.nodes.items()]
     stacks = {

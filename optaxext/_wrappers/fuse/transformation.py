@@ -4,8 +4,8 @@
 """
 
 import collections
-import contextlib
 import dataclasses
+import itertools
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -133,7 +133,7 @@ def _flat_step(call: FlatStep, build_state: Callable[[Mapping[str, Any]], Any]) 
 
 
 def _state_builder(inner: Any, layout: Leaves, treedef: Any, nodes: Mapping[str, Any]) -> Callable[..., Any]:
-    """Stacked leaves have lost their Flax boxes, and `inner` expects them where the parameters have boxes."""
+    """Returns a function that rebuilds the inner state from its arrays, with the Flax boxes that stacking has lost."""
     if any(map(is_box, layout.nodes.values())):
         boxed = Leaves.of(jax.eval_shape(inner.init, layout.only(layout.arrays)))
         return lambda stored: treedef.unflatten(rebox(boxed.nodes.get(path), stored.get(path)) for path in nodes)
@@ -206,13 +206,12 @@ def _plan_stacks(inner: Any, params: Leaves, state: Any, limits: _Limits) -> dic
 
 
 def _run_fused(step: FlatStep, arguments: Arguments, inputs: Inputs, limits: _Limits) -> Any:
-    """`step(*arguments)`. A leaf of the arguments or of the result may be a `Row`."""
+    """Computes `step(*arguments)`, a bucket at a time. A leaf of the arguments or of the result may be a `Row`."""
     leaves, treedef = _flatten(arguments)
-    program = None
-    # Extra arguments may hide the leaves, as a traced `active` does inside a `cond`. Unstacked is slower, but exact.
-    with contextlib.suppress(MixesLeavesError):
+    try:
         program, results = _trace(step, treedef.unflatten(map(abstract, leaves)))
-    if program is None:
+    except MixesLeavesError:
+        # Extra arguments may hide the leaves, as a traced `active` does in a `cond`. Unstacked is slower, but exact.
         return step(*treedef.unflatten(map(take, leaves)))
 
     values = dict(enumerate(leaves)) | program.constants
@@ -220,18 +219,26 @@ def _run_fused(step: FlatStep, arguments: Arguments, inputs: Inputs, limits: _Li
     shared = dict(run(program.operations[None], shared))
     programs = leaf_programs(program)
     buckets = _buckets(programs, inputs.stored.arrays, limits)
-    fused = {path for bucket in buckets for path in bucket}
-    for bucket in buckets + [[path] for path in programs if path not in fused]:
+    fused = set(itertools.chain(*buckets))
+    alone = [[path] for path in programs if path not in fused]
+    for bucket in buckets + alone:
         values |= _run_bucket(program, {path: programs[path] for path in bucket}, values, shared)
-    values = shared | values
-    read = {value: values[value] for operation in program.tail for value in operation.inputs if value in values}
-    finished = run(program.tail, take_all(read))
-    return results.unflatten(values[value] if value in values else finished[value] for value in program.results)
+    known = _run_tail(program, shared | values)
+    return results.unflatten(known[value] for value in program.results)
+
+
+def _run_tail(program: Program, values: dict[int, Any]) -> dict[int, Any]:
+    """Adds what the program's tail computes to `values`, whose rows stay in their stacks."""
+    read = {}
+    for operation in program.tail:
+        read |= {value: values[value] for value in operation.inputs if value in values}
+    return dict(run(program.tail, take_all(read))) | values
 
 
 def _run_bucket(
     program: Program, members: Mapping[str, LeafProgram], values: Mapping[int, Any], shared: Mapping[int, Any]
 ) -> dict[int, Any]:
+    """Runs the first member's program on the stacked inputs of all, and returns each member's outputs."""
     path, first = next(iter(members.items()))
 
     def one_leaf(*arrays: jax.Array) -> list[jax.Array]:
@@ -240,11 +247,14 @@ def _run_bucket(
         return [computed[value] for value in first.outputs]
 
     if len(members) == 1:
-        return dict(zip(first.outputs, one_leaf(*(take(values[value]) for value in first.inputs)), strict=True))
-    slots = zip(*(member.inputs for member in members.values()), strict=True)
-    stacks = jax.vmap(one_leaf)(*(stack([values[value] for value in slot]) for slot in slots))
-    return {
-        value: Row(whole, row)
-        for row, member in enumerate(members.values())
-        for value, whole in zip(member.outputs, stacks, strict=True)
-    }
+        arrays = [take(values[value]) for value in first.inputs]
+        return dict(zip(first.outputs, one_leaf(*arrays), strict=True))
+    stacked_inputs = []
+    for place in range(len(first.inputs)):
+        stacked_inputs.append(stack([values[member.inputs[place]] for member in members.values()]))
+    stacked_outputs = jax.vmap(one_leaf)(*stacked_inputs)
+    outputs = {}
+    for row, member in enumerate(members.values()):
+        for value, whole in zip(member.outputs, stacked_outputs, strict=True):
+            outputs[value] = Row(whole, row)
+    return outputs

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import optax
 
 from optaxext._math.control import as_flag
-from optaxext._protocol.descriptions import bare, describes, description_of, has_stepped, is_ours, outermost
+from optaxext._protocol.descriptions import bare, describes, description_of, has_stepped, is_optaxext_state, outermost
 from optaxext._protocol.notes import notes_of
 from optaxext._protocol.wrapping import Arrays, init_inner
 from optaxext._tree.checks import is_traced
@@ -135,7 +135,7 @@ def _counts(tree: Any, prefix: str = "") -> dict[str, jax.Array]:
 
 
 def _is_partition(node: Any) -> bool:
-    return is_ours(node) and description_of(node).groups is not None
+    return is_optaxext_state(node) and description_of(node).groups is not None
 
 
 def _is_one_group(state: Any) -> bool:

@@ -217,7 +217,7 @@ def _weight_factors(group: Group) -> Factors:
 def _norm(group: Group, grads: Arrays, is_active: Any, state: GroupState) -> jax.Array:
     """A group's part of the global norm. One that can drop its own step keeps a NaN from the other groups."""
     norm = branch(is_active, lambda: global_norm(list(grads.values()), _weight_factors(group)), lambda: as_float(0))
-    can_drop_steps = outermost(state.inner, lambda node: description_of(node).wrappers.gate)
+    can_drop_steps = outermost(state.inner, lambda node: description_of(node).wrappers.did_step)
     return jnp.where(jnp.isfinite(norm), norm, 0) if can_drop_steps else norm
 
 
