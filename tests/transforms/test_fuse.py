@@ -66,9 +66,14 @@ def stack_sizes(state):
     return sorted(len(stack) for stack in state.stacks.values())
 
 
-@pytest.mark.parametrize("build", PER_LEAF.values(), ids=PER_LEAF)
-def test_changes_no_result(build):
-    assert ox.describe(ox.fuse(build()), PARAMS).buckets
+# No two of their leaves have the same program, or `vmap` would change its result.
+NEVER_STACKED = ("callback", "own random bits", "noise", "reads paths", "closes over a tree")
+
+
+@pytest.mark.parametrize("name", PER_LEAF)
+def test_changes_no_result(name):
+    build = PER_LEAF[name]
+    assert bool(ox.describe(ox.fuse(build()), PARAMS).buckets) == (name not in NEVER_STACKED)
     gradients = gradients_like(PARAMS, 3)
     assert_close(train(ox.fuse(build()), PARAMS, gradients)[0], train(build(), PARAMS, gradients)[0], atol=1e-5)
 
@@ -84,10 +89,10 @@ def test_the_state_unstacks_to_the_inner_state_and_back():
     assert ox.learning_rates(fused) == pytest.approx({"biases": 0.08, "rest": 0.1})
 
 
-def test_stochastic_rounding_draws_the_same_bits():
+def test_stochastic_rounding_is_left_unstacked_and_draws_the_same_bits():
     params, tx = optax.tree.cast(PARAMS, jnp.bfloat16), optax.chain(optax.sgd(1e-3), ox.stochastic_rounding())
     gradients = gradients_like(params, 3)
-    assert ox.describe(ox.fuse(tx), params).buckets
+    assert not ox.describe(ox.fuse(tx), params).buckets
     assert_equal(train(ox.fuse(tx), params, gradients)[0], train(tx, params, gradients)[0])
 
 
