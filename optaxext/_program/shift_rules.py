@@ -62,7 +62,7 @@ def _resized_axes(op: Op) -> Iterator[AxisMapping]:
 def _slice_positions(op: Op, shift: AxisMapping, _: Sequence[Any]) -> dict[int, Any]:
     axis, strides = shift[0], op.params["strides"]
     start, limit = op.params["start_indices"][axis], op.params["limit_indices"][axis]
-    return {0: np.arange(start, limit, strides[axis] if strides else 1, np.int32)}
+    return {0: np.arange(start, limit, strides[axis] if strides else 1, dtype=np.int32)}
 
 
 def _slice_rest(op: Op, shift: AxisMapping, moved: Sequence[Any], _: Mapping[int, Any]) -> Any:

@@ -16,7 +16,6 @@ from optaxext._program.graph import Graph, Op, Value
 from optaxext._program.shift_rules import find_shift
 from optaxext._program.slicing import find_slicing
 from optaxext._program.sources import source_line
-from optaxext._tree.sizes import size_text
 
 UNTILED = "untiled"  # stands for the op in its parameter "op", which failed to run by blocks
 
@@ -30,9 +29,6 @@ class WholeArray(NamedTuple):
     shape: tuple[int, ...]
     nbytes: int
     holders: str
-
-    def __str__(self) -> str:
-        return f"{size_text(self.nbytes)} {self.shape}, needed whole by {self.holders}"
 
 
 def find_whole_arrays(graph: Graph, min_bytes: float) -> list[WholeArray]:
@@ -96,7 +92,7 @@ def _is_written_by_the_user(op: Op) -> bool:
 
 
 def _axes_through(op: Op, place: int, axis: int) -> dict[int, int] | None:
-    if slicing := find_slicing(op, {place: axis}):
+    if (slicing := find_slicing(op, {place: axis})) and slicing.length > 1:
         return slicing.axes
     # A reshape that merges this axis into an earlier one splits it once a tile has one entry of that axis.
     if op.name == "reshape" and _merges_axes(op):

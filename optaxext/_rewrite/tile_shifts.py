@@ -157,13 +157,11 @@ class _Removal:
 
     def _moved(self, value: Value, axis: int, rows: Rows) -> Value:
         """Returns a value that holds these `rows` of `value`, and shifts no large array to get them."""
-        if value in self._trimmed and self._trimmed[value].axis == axis:
-            whole, _, own_rows = self._trimmed[value]
-            is_own_length = isinstance(rows, np.ndarray) and len(rows) == len(own_rows)
-            if not (is_own_length and _offset(rows) == 0):
-                return self._moved(whole, axis, self._composed(own_rows, rows))
         if isinstance(rows, np.ndarray) and len(rows) == value.shape[axis] and _offset(rows) == 0:
             return value
+        if value in self._trimmed and self._trimmed[value].axis == axis:
+            whole, _, own_rows = self._trimmed[value]
+            return self._moved(whole, axis, self._composed(own_rows, rows))
         key = value, axis, rows.tobytes() if isinstance(rows, np.ndarray) else rows
         if key not in self._moves:
             self._moves[key] = self._recomputed(value, axis, rows) or self._looked_up(value, axis, rows)

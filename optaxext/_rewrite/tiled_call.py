@@ -63,9 +63,10 @@ def _run_tiled(*arguments: Any, jaxpr: Any, max_bytes: float) -> Sequence[Any]:
 def _warn_of_whole_arrays(tiled: Graph, max_bytes: float) -> None:
     """An array of a few tiles, or one no larger than an argument, is not worth a warning."""
     min_bytes = max([AFFORDABLE * max_bytes, *map(device_bytes, tiled.inputs)])
-    if arrays := find_whole_arrays(tiled, min_bytes):
+    arrays = find_whole_arrays(tiled, min_bytes)
+    if listed := "; ".join(f"{size_text(own.nbytes)} {own.shape}, needed whole by {own.holders}" for own in arrays):
         warnings.warn(
-            f"tile cannot compute these arrays by blocks of {size_text(max_bytes)}: {'; '.join(map(str, arrays))}. "
+            f"tile cannot compute these arrays by blocks of {size_text(max_bytes)}: {listed}. "
             "Apply that op to a smaller array, or in a way that treats the entries of some axis separately.",
             SetupWarning,
             stacklevel=2,

@@ -28,6 +28,10 @@ class Late(enum.Enum):
     )
     KEPT = "has its gradient kept from the first backward pass, which the memory limit allows and which saves time."
     SLICES = "has its gradient added up over slices of the batch, which is the fastest way to meet the memory limit."
+    UNEVEN_GROUPS = (
+        "has its gradient built whole, since the memory limit needs nested remat and its number of layers has no "
+        "divisor near its square root. Raise the memory_limit, or scan a few of the layers separately."
+    )
     WITH_OTHERS = "is stepped together with other leaves, as under fuse, so it waits for their gradients."
     ORDERED_EFFECT = (
         "is part of a step with an ordered print or callback, whose place must hold. Pass it ordered=False."
@@ -70,7 +74,7 @@ class SummedIn:
                 f"{start} one loop over tiles. With the loss in remat_layers, inside any tile, each layer has its own."
             )
         if self.name in ("scan", "while"):
-            return f"{start} a loop that sums them over its trips. {_MICRO_BATCHES}"
+            return f"{start} a loop that sums them over its iterations. {_MICRO_BATCHES}"
         remedy = f"Put the {self.name} inside each layer, or around the whole step."
         return f"{start} one {self.name} around the model. {remedy}"
 
@@ -92,7 +96,7 @@ class WholeStack:
                 "the scanned input, or store each layer as a leaf of its own."
             )
         if stack.hidden_in in ("scan", "while"):
-            return f"{start} inside another loop, over whose trips its whole gradient is summed. {_MICRO_BATCHES}"
+            return f"{start} inside another loop, over whose iterations its whole gradient is summed. {_MICRO_BATCHES}"
         if stack.hidden_in is not None:
             return (
                 f"{start} its loop is inside a {stack.hidden_in}, where no update can go. Move the scan out of it, or "
@@ -106,7 +110,7 @@ class WholeStack:
         if obstacle is None and self.has_whole_term:
             return (
                 f"{start} it is also used outside that loop, or scanned again, so a layer's gradient is not complete "
-                "in its trip. Make the other use a leaf of its own, or put it under stop_gradient."
+                "in its iteration. Make the other use a leaf of its own, or put it under stop_gradient."
             )
         if obstacle is None or obstacle.is_late:
             selector = f"{leaf.partition('/')[0]}/**" if "/" in leaf else leaf

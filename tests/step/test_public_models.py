@@ -13,15 +13,16 @@ pytestmark = pytest.mark.slow
 
 # Its reshape mixes the queries with the keys, so it goes only by heads.
 WHOLE_FOR_EACH_HEAD = "relative_shift"
+SHARES = {"ctc": 1 / 2}  # Optax also makes its labels one-hot over the vocabulary
 
 
 @pytest.mark.parametrize("name", [name for name in PROGRAMS if name != WHOLE_FOR_EACH_HEAD])
 def test_a_step_fits_in_less_than_its_largest_array_takes(name):
-    """The limit is for the weights, their gradients and the optimizer's copy, and a third of that array."""
+    """The limit is for the weights, their gradients and the optimizer's copy, and a share of that array."""
     loss, shapes, largest = PROGRAMS[name]
     params, tx = weights(shapes), optax.trace(0.0)
     expected = jax.jit(jax.value_and_grad(loss))(params)
-    limit = 3 * sum(leaf.nbytes for leaf in params.values()) + 4 * largest // 3
+    limit = 3 * sum(leaf.nbytes for leaf in params.values()) + int(4 * largest * SHARES.get(name, 1 / 3))
     _, state, value = ox.train_step(loss, tx, memory_limit=limit)(params, tx.init(params))
     assert relative_error((value, state.trace), expected) < 2e-5
 
