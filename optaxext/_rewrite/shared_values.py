@@ -5,7 +5,6 @@ gradient. Made inside each layer, it can go by tiles with the scores, and only t
 up. That repeats work, so it is done only for a value that is larger than all the layers' inputs together.
 """
 
-import math
 import statistics
 from collections.abc import Collection
 from typing import Any
@@ -13,13 +12,11 @@ from typing import Any
 import jax.numpy as jnp
 
 from optaxext._program import calls
-from optaxext._program.costs import product_flops
 from optaxext._program.decisions import find_unsteady, is_float, jumps, runs_once
 from optaxext._program.graph import Graph, Op, Value
 from optaxext._program.large_values import is_tileable
 
 _LEAST_GROWTH = 8  # the value has so many times the entries of each array that it is made of
-_LONGEST_SUM = 256  # in a product that is repeated, such as a lookup that is written with a one-hot matrix
 
 
 def unshare_large_values(loss: Graph, params: Collection[Value]) -> Graph:
@@ -34,20 +31,33 @@ class _Sharing:
     def __init__(self, graph: Graph, params: Collection[Value]) -> None:
         self._graph, self._learned, self._unsteady = graph, graph.descendants(params), find_unsteady(graph)
         self._recipes: dict[Value, Graph | None] = {}
+        self._copies: dict[tuple[Value, int], Value] = {}
+        self._products_before: dict[Op, int] = {}  # readers with the same number lie in one layer
+        sizes: list[int] = []
+        for op in graph.ops:
+            self._products_before[op] = len(sizes)
+            if op.outputs and calls.has_product(op):
+                sizes.append(op.outputs[0].nbytes)
         # What passes between unrolled layers is about as large as the typical result of a product.
-        sizes = [op.outputs[0].nbytes for op in graph.ops if op.outputs and calls.has_product(op)]
         self._unrolled_input_bytes = statistics.median_low(sizes or [0])
+        self._layer_counts: dict[Value, int] = {}
+        for value, readers in graph.users.items():
+            self._layer_counts[value] = len({self._products_before[op] for op in readers})
 
     def rewritten(self, op: Op) -> list[Op]:
+        """Returns `op`, after the copies that it is the first in its layer to read."""
         if op.name == "scan":
             return self._scan_with_copies(op)
         ops, copies = list[Op](), dict[Value, Value]()
-        for value in dict.fromkeys(op.inputs):
-            layers = len(self._graph.users[value])
-            if layers > 1 and (recipe := self._recipe(value, layers * self._unrolled_input_bytes)):
+        for value in op.inputs:
+            layers, key = self._layer_counts[value], (value, self._products_before[op])
+            if layers < 2 or (recipe := self._recipe(value, layers * self._unrolled_input_bytes)) is None:
+                continue
+            if key not in self._copies:
                 copy = recipe.applied(recipe.inputs)
                 ops += copy.ops
-                copies[value] = copy.results[0]
+                self._copies[key] = copy.results[0]
+            copies[value] = self._copies[key]
         return [*ops, op.with_replaced(copies)]
 
     def _scan_with_copies(self, scan: Op) -> list[Op]:
@@ -93,16 +103,21 @@ class _Sharing:
         return Graph.around(sorted(ops, key=self._graph.positions.__getitem__), [value])
 
     def _is_remade(self, operand: Value, value: Value) -> bool:
-        """A table of indices is made again too, since it lacks only the axis of the heads."""
-        is_index = not is_float(operand) and operand in self._graph.producers
-        return _LEAST_GROWTH * operand.size > value.size or (
-            is_index and operand.size > math.prod(value.shape[-1:]) * _LEAST_GROWTH
-        )
+        """Whether a copy of `value` makes this `operand` again, and does not read it."""
+        if _LEAST_GROWTH * operand.size > value.size:
+            return True
+        # A matrix of indices lacks only the axis of the heads.
+        is_matrix = len([size for size in operand.shape if size > 1]) > 1
+        return is_matrix and not is_float(operand) and operand in self._graph.producers
 
     def _is_repeatable(self, op: Op) -> bool:
+        """The only product that counts is a lookup that is written with a one-hot matrix, which is no smaller."""
+        if calls.has_product(op):
+            fixed = [value for value in op.inputs if value not in self._learned]
+            if not any(_LEAST_GROWTH * value.size > op.outputs[0].size for value in fixed):
+                return False
         decides = any(map(jumps, calls.nested_ops(op))) and not self._unsteady.isdisjoint(op.inputs)
-        is_cheap = product_flops(op) <= 2 * _LONGEST_SUM * op.outputs[0].size
-        return is_tileable(op) and is_cheap and not decides and not runs_once(op)
+        return is_tileable(op) and not decides and not runs_once(op)
 
 
 def _tied(array: Any, index: Any) -> Any:

@@ -1,21 +1,32 @@
 """Scans of any length, values that layers share, several calls of one model, and values kept for some layers."""
 
+import cProfile
 import dataclasses
+import pstats
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import optax
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from jax import lax
 
 import optaxext as ox
 from optaxext._plan.measures import Measures
+from optaxext._program import calls
 from optaxext._program.costs import product_flops
 from optaxext._program.graph import Graph
+from optaxext._program.layers import find_layers
+from optaxext._rewrite.batch_slices import Slices
+from optaxext._rewrite.frozen_weights import remake_frozen_weights
+from optaxext._rewrite.nested_scans import best_group_size, run_in_groups
 from optaxext._rewrite.partly_kept import splittable
 from optaxext._rewrite.remat import Keep
+from optaxext._rewrite.shared_values import unshare_large_values
 from optaxext._step import passes
+from tests.helpers import assert_close
 from tests.step.random_programs import forced_plan
 from tests.step.tools import compare, slow_but, weights
 
@@ -191,6 +202,16 @@ def test_a_bias_that_layers_share_never_exists_whole(case):
     assert not report.after_backward
 
 
+def test_scores_and_logits_are_not_taken_for_shared_values():
+    def loss(kernels, x):
+        for kernel in kernels:
+            x = jax.nn.softmax(x @ kernel @ x.T) @ x
+        return jax.nn.logsumexp(x @ x.T, 1).mean()
+
+    graph = Graph.of(jax.make_jaxpr(loss)(weights([(4, 4)] * 3), weights((256, 4))))
+    assert unshare_large_values(graph, graph.inputs[:3]) is graph
+
+
 def preference_loss(params, *batches):
     def likelihood(tokens):
         x = lax.scan(residual, params["embed"][tokens[:, :-1]], params["layers"])[0]
@@ -233,3 +254,52 @@ def test_a_frozen_stack_is_not_taken_for_the_batch(batch):
     report, _ = compare(loss, SGD, adapters, [(base, x)], memory_limit=limit)
     assert report.peak_bytes <= limit
     assert report.measures[0].startswith("Slices")
+
+
+@pytest.mark.slow
+def test_two_towers_with_stacked_norms_run_on_slices_under_remat():
+    def tower(own, x):
+        def layer(x, own):
+            return residual(x * own["norms"][0] + own["norms"][1], own["kernel"])
+
+        return lax.scan(layer, x, own["layers"])[0].mean(1) @ own["head"]
+
+    def loss(params, images, texts):
+        logits = tower(params[0], images @ params[0]["first"]) @ tower(params[1], params[1]["first"][texts]).T
+        return optax.softmax_cross_entropy_with_integer_labels(logits, jnp.arange(len(texts))).mean()
+
+    params = weights([{"first": (8, 8), "layers": {"norms": (3, 2, 8), "kernel": (3, 8, 8)}, "head": (8, 4)}] * 2)
+    args = weights((32, 64, 8)), jax.random.randint(jax.random.key(0), (32, 48), 0, 8)
+    with forced_plan(Measures(Keep.ALL, slices=Slices(8, (8, 9)))):
+        report, _ = compare(loss, SGD, params, [args], atol=2e-5, memory_limit="1GiB")
+    assert report.temp_bytes < 3 * args[0].nbytes  # the inputs of one tower's layers
+
+
+@settings(max_examples=6, deadline=None, derandomize=True, database=None)
+@given(st.integers(2, 23), st.booleans())
+def test_groups_of_any_size_equal_the_plain_scan(length, reverse):
+    def run(kernels, x):
+        return lax.scan(lambda x, kernel: (jnp.tanh(x @ kernel),) * 2, x, kernels, reverse=reverse)
+
+    arguments = weights((length, 4, 4)) * 2, weights((2, 4))
+    (scan,) = Graph.of(jax.make_jaxpr(run)(*arguments)).ops
+    grouped = run_in_groups(scan, calls.programs(scan)[0].run, best_group_size(length), *arguments[::-1])
+    assert_close(grouped, list(run(*arguments)))
+
+
+def test_the_analyses_take_steps_in_proportion_to_unrolled_layers():
+    def loss(layers, base, x):
+        for adapter, codes in zip(layers, base, strict=True):
+            x = x + jax.nn.softmax(x @ codes.astype(float) + x @ adapter) @ adapter
+        return jnp.mean(x**2)
+
+    def calls_made(count):
+        layers, base, x = weights([(8, 8)] * count), [jnp.ones((8, 8), jnp.int8)] * count, weights((4, 8))
+        forward = Graph.of(jax.make_jaxpr(loss)(layers, base, x))
+        model = Graph.of(jax.make_jaxpr(jax.grad(loss))(layers, base, x)).expanded(calls.inlined)
+        with cProfile.Profile() as profile:
+            find_layers(unshare_large_values(forward, forward.inputs[:count]), set(forward.inputs[:count]))
+            remake_frozen_weights(model, set(model.inputs[:count]))
+        return pstats.Stats(profile).total_calls
+
+    assert calls_made(48) < 4.6 * calls_made(12)
