@@ -2,6 +2,8 @@
 
 from collections.abc import Collection
 
+import jax
+
 from optaxext._program import calls
 from optaxext._program.axis_rules import COPIES, ELEMENTWISE
 from optaxext._program.costs import product_flops
@@ -52,6 +54,8 @@ class Derived:
     def needs_copy(self, value: Value) -> bool:
         """Whether a product reads these frozen weights from a copy. XLA:CPU makes one to widen half precision."""
         if not self.is_frozen(value) or not is_float(value) or len(value.shape) < 2:
+            return False
+        if value.aval.memory_space != jax.memory.Space.Device:  # the model fetches those itself
             return False
         return self.is_computed(value) or value.aval.dtype.itemsize < 4
 

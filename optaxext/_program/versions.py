@@ -61,23 +61,22 @@ def shard_map_settings(params: Mapping[str, Any]) -> dict[str, Any]:
     return same | specs | {"axis_names": params["newly_manual_axes"]}
 
 
-def equations_in(jaxpr: Any, skipped_scope: str | None = None) -> Iterator[Any]:
-    """The equations of an open or closed jaxpr, each followed by those inside it, be they a kernel's or a reducer's."""
+def equations_in(jaxpr: Any) -> Iterator[Any]:
+    """Yields the equations of a jaxpr, each followed by those inside it, be they a kernel's or a reducer's."""
     for equation in getattr(jaxpr, "jaxpr", jaxpr).eqns:
-        if skipped_scope is None or skipped_scope not in str(equation.source_info.name_stack):
-            yield equation
-            for inner in jaxprs_in_params(equation.params):
-                yield from equations_in(inner, skipped_scope)
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from equations_in(inner)
 
 
 def without_dead_code(closed: Any, used: Sequence[bool] | None = None) -> Any:
-    """`closed` with all its arguments, the `used` results, and no work that they do not need, even inside loops."""
+    """Returns `closed` with only the `used` results and the work that they need, even in loops. All arguments stay."""
     used = [True] * len(closed.out_avals) if used is None else list(used)
     return closed.replace(jaxpr=partial_eval.dce_jaxpr(closed.jaxpr, used, instantiate=True)[0])
 
 
 def pruned(closed: Any, used: Sequence[bool]) -> tuple[Any, list[bool]]:
-    """The same without the arguments that it no longer reads, and which it does read."""
+    """Like `without_dead_code`, but drops the unread arguments too. It also returns which ones are read."""
     jaxpr, read = partial_eval.dce_jaxpr(closed.jaxpr, list(used))
     return closed.replace(jaxpr=jaxpr), read
 

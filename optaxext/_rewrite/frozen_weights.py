@@ -13,21 +13,15 @@ Nothing tells a frozen weight from other untrained inputs, so a batch that is on
 that pass a reduction or a rounding on their way are left as they are.
 """
 
-import dataclasses
 import functools
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Collection
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 
 from optaxext._program import calls
-from optaxext._program.blocks import Block
 from optaxext._program.derived import Derived
 from optaxext._program.graph import Graph, Op, Value
-from optaxext._program.slicing import Slicing, block_source, run_block
-from optaxext._rewrite.xla import in_place
+from optaxext._rewrite.derived_rows import with_own_rows
 from optaxext._rewrite.xla.waiting import wait_op
 
 
@@ -35,6 +29,21 @@ def remake_frozen_weights(model: Graph, trained: Collection[Value]) -> Graph:
     """Rewrites a forward and backward pass without calls, whose last input is the loss's cotangent."""
     frozen = [value for value in model.inputs[:-1] if value not in trained]
     return _remade(model, frozen, trained, rows=())
+
+
+def merge_inside_scans(loss: Graph, params: Collection[Value]) -> Graph:
+    """Moves a merge of adapters with a whole frozen stack into the scan that reads it, before differentiation.
+
+    The merged stack would have a gradient as large as the base. In a loss's graph, frozen arrays are constants.
+    """
+    graph = calls.inline_jits(loss)
+    derived, learned = Derived(graph, (), params), graph.descendants(params)
+    ops: list[Op] = []
+    for op in graph.ops:
+        stacks = calls.scanned_inputs(op) if _loops_over_frozen(op, derived) else ()
+        merged = [value for value in stacks if value in learned and derived.needs_copy(value)]
+        ops += with_own_rows(op, derived, merged, guards_reads=False)
+    return loss if ops == list(graph.ops) else graph.rebuilt(ops)
 
 
 def has_frozen_copies(model: Graph, trained: Collection[Value]) -> bool:
@@ -117,100 +126,10 @@ def _for_all_rows(scan: Op, body: Graph, recipe: Graph) -> Graph:
         return Graph.traced(jax.vmap(recipe.run, tuple(axes), axis_size=scan.params["length"]), operands)
 
 
-def _with_own_rows(scan: Op, derived: Derived) -> list[Op]:
-    """Has a scan make the rows of its derived stacks itself."""
-    if not _loops_over_frozen(scan, derived):
-        return [scan]
-    stacks, length = calls.scanned_inputs(scan), scan.params["length"]
-    made = [value for value in stacks if derived.needs_copy(value)]
-    if not made:
-        return [scan]
-    rows = _Rows(derived, length)
-    for value in made:
-        rows.add(value, 0)
-    constants, carries = calls.scan_parts(scan)
-    inputs = list(dict.fromkeys([*rows.whole, *rows.scanned, *(value for value in scan.inputs if value not in made)]))
-
-    def run(*arrays: Any) -> list[Any]:
-        whole = dict(zip(inputs, arrays, strict=True))
-        fixed = [whole[value] for value in scan.inputs[: constants + carries]]
-
-        def iteration(carry: list[Any], own: Any) -> tuple[list[Any], list[Any]]:
-            index, others, blocks = own
-            known = dict(zip(unchanged, others, strict=True)) | rows.run(made, whole, blocks, index)
-            results = calls.programs(scan)[0].run(*fixed[:constants], *carry, *(known[value] for value in stacks))
-            return results[:carries], results[carries:]
-
-        unchanged = [value for value in stacks if value not in made]
-        blocks = [_in_blocks(whole[value], length) for value in rows.scanned]
-        scanned = jnp.arange(length, dtype=jnp.int32), [whole[value] for value in unchanged], blocks
-        last, stacked = lax.scan(iteration, fixed[constants:], scanned, **calls.scan_settings(scan))
-        return [*last, *stacked]
-
-    return calls.retraced(scan, run, inputs)
-
-
-def _in_blocks(stack: Any, count: int) -> Any:
-    return stack if len(stack) == count else stack.reshape(count, -1, *stack.shape[1:])
-
-
-@dataclasses.dataclass
-class _Rows:
-    """How one iteration of a scan makes its rows of derived stacks.
-
-    Attributes:
-        steps: The op that makes a block of a value along an axis, with its slicing. None if the block is read.
-        whole: The arrays that an iteration reads whole, or by index.
-        scanned: The arrays of which the scan hands it a row.
-    """
-
-    derived: Derived
-    length: int
-    steps: dict[tuple[Value, int], tuple[Op, Slicing] | None] = dataclasses.field(default_factory=dict)
-    whole: dict[Value, None] = dataclasses.field(default_factory=dict)
-    scanned: dict[Value, None] = dataclasses.field(default_factory=dict)
-
-    def add(self, value: Value, axis: int | None) -> None:
-        if axis is None:
-            self.whole[value] = None
-            return
-        if (value, axis) in self.steps:
-            return
-        maker = self.derived.maker(value)
-        step = self.steps[value, axis] = None if maker is None else block_source(maker, value, axis, self.length)
-        if step is not None:
-            op, slicing = step
-            for place, operand in enumerate(op.inputs):
-                self.add(operand, slicing.axes.get(place))
-        elif axis == 0 and not self.derived.needs_copy(value):
-            self.scanned[value] = None
-        else:
-            self.whole[value] = None
-
-    def run(self, wanted: Sequence[Value], whole: dict[Value, Any], scanned: Sequence[Any], index: Any) -> Any:
-        """Returns the row number `index` of each `wanted` stack."""
-        block, blocks = Block(index, 1, self.length), dict[tuple[Value, int], Any]()
-
-        rows = dict(zip(self.scanned, scanned, strict=True))
-
-        def part(value: Value, axis: int | None) -> Any:
-            if axis is None:
-                return whole[value]
-            if (value, axis) not in blocks:
-                blocks[value, axis] = make(value, axis)
-            return blocks[value, axis]
-
-        def make(value: Value, axis: int) -> Any:
-            if (step := self.steps[value, axis]) is not None:
-                op, slicing = step
-                operands = [part(each, slicing.axes.get(place)) for place, each in enumerate(op.inputs)]
-                return run_block(op, slicing, block, operands)[op.outputs.index(value)]
-            if axis == 0 and value in self.scanned:
-                return rows[value].reshape(block.shape(value.shape, 0))
-            shape = block.shape(value.shape, axis)
-            return in_place.read(whole[value], {axis: index * shape[axis]}, shape, self.derived.needs_copy(value))
-
-        return {value: lax.squeeze(part(value, 0), (0,)) for value in wanted}
+def _with_own_rows(op: Op, derived: Derived) -> list[Op]:
+    if not _loops_over_frozen(op, derived):
+        return [op]
+    return with_own_rows(op, derived, list(filter(derived.needs_copy, calls.scanned_inputs(op))), guards_reads=True)
 
 
 def _with_own_weights(op: Op, derived: Derived, rows: Collection[Value]) -> list[Op]:

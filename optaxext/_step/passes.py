@@ -15,7 +15,7 @@ from optaxext._plan.measures import Measures
 from optaxext._program.graph import Graph, Value
 from optaxext._program.printing import graph_text
 from optaxext._rewrite.batch_slices import slice_batch
-from optaxext._rewrite.frozen_weights import remake_frozen_weights
+from optaxext._rewrite.frozen_weights import merge_inside_scans, remake_frozen_weights
 from optaxext._rewrite.inlining import fence_recomputations
 from optaxext._rewrite.loop_fusion import fuse_loops
 from optaxext._rewrite.partly_kept import keep_for_last_layers
@@ -71,6 +71,7 @@ def _slice_batch(model: Graph, context: Context) -> Graph:
 
 BEFORE_DIFFERENTIATION: list[tuple[str, Pass]] = [
     ("unshare large values", lambda loss, context: unshare_large_values(loss, context.weights)),
+    ("merge adapters inside scans", lambda loss, context: merge_inside_scans(loss, context.weights)),
     ("remat", _remat),
     ("keep only small residuals", _keep_only_small_residuals),
 ]

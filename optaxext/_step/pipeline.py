@@ -18,6 +18,7 @@ from optaxext._rewrite.frozen_weights import has_frozen_copies
 from optaxext._rewrite.inlining import inline_optimizer
 from optaxext._rewrite.kept_gradients import choose_skipped
 from optaxext._rewrite.loops import Region
+from optaxext._rewrite.remat import Keep
 from optaxext._rewrite.second_pass import repeat_backward, schedule_passes
 from optaxext._rewrite.sinking import sink_updates
 from optaxext._rewrite.split_scans import split_scans
@@ -115,6 +116,9 @@ def _rewritten(call: Call, halves: Halves, measures: Measures) -> tuple[Graph | 
     late = {leaf: step.late[leaf] for leaf in step.trained if leaf in step.late}
     if measures.slices is not None:
         late = dict.fromkeys(step.trained, Late.SLICES)
+    elif measures.remat is Keep.UNEVEN:
+        grouped = [leaf for leaf, stack in inputs.stacks.items() if stack.hidden_in or stack.access is Access.INDEXED]
+        late |= {leaf: Late.UNEVEN_GROUPS for leaf in grouped if leaf in late}
     early = tuple(leaf for leaf in step.trained if leaf not in late)
     stuck = tuple(leaf for leaf in late if leaf in inputs.stacks and late[leaf] is not Late.KEPT)
     outcome = Outcome(early, late, stuck, step.backward_passes)

@@ -1,7 +1,5 @@
 """A frozen base is never held in a second form, however it is stored, frozen and looped over."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +12,7 @@ import optaxext as ox
 from optaxext._plan.measures import Measures
 from optaxext._rewrite.batch_slices import Slices
 from optaxext._rewrite.remat import Keep
+from tests.helpers import assert_close
 from tests.step.random_programs import forced_plan
 from tests.step.tools import compare, slow_but, weights
 
@@ -112,7 +111,10 @@ def test_a_base_that_is_merged_with_its_adapters_is_merged_again(loop):
 @pytest.mark.parametrize("loop", ["scanned", "expanded first", "unrolled"])
 def test_the_compiler_does_not_fold_a_closed_over_base_into_matrices(loop):
     loss, adapters, base, x = problem(loop, "int8")
-    closed = functools.partial(lambda adapters, x: loss(adapters, base, x))
+
+    def closed(adapters, x):
+        return loss(adapters, base, x)
+
     assert_holds_few_matrices(compare(closed, SGD, adapters, [(x,)])[0])
     text = ox.train_step(closed, SGD).lower(adapters, SGD.init(adapters), x).compile().as_text()
     assert f"{WIDTH},{WIDTH}]" not in "".join(
@@ -122,7 +124,6 @@ def test_the_compiler_does_not_fold_a_closed_over_base_into_matrices(loop):
 
 FREEZERS = {
     "partition": ox.partition({"adapters": ox.Group(SGD, "adapters/**"), "base": ox.Group(None)}),
-    "zeros in a group": ox.partition({"a": ox.Group(SGD, "adapters/**"), "base": ox.Group(optax.set_to_zero())}),
     "masked": optax.chain(optax.masked(optax.set_to_zero(), {"adapters": False, "base": True}), SGD),
     "optax.partition": optax.partition({0: SGD, 1: optax.set_to_zero()}, {"adapters": 0, "base": 1}),
 }
@@ -175,3 +176,34 @@ def test_no_plan_holds_the_dequantised_base(loop, plan):
     slices = Slices(2, (len(jax.tree.leaves((adapters, base))),)) if plan.startswith("slices") else None
     with forced_plan(Measures(PLANS[plan].remat, PLANS[plan].tile_bytes, slices=slices)):
         assert_holds_few_matrices(compare(loss, SGD, adapters, [(base, x)], memory_limit="1GiB")[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("measures", [Measures(), Measures(Keep.ALL), Measures(Keep.ALL, slices=Slices(2, (3,)))])
+def test_a_base_that_is_merged_before_the_scan_is_merged_layer_by_layer(measures):
+    def loss(adapters, base, x):
+        kernels = base + adapters["a"] @ adapters["b"]
+        return jnp.mean(lax.scan(lambda x, kernel: (x + jnp.tanh(x @ kernel) / 2, None), x, kernels)[0] ** 2)
+
+    _, adapters, base, x = problem("scanned", "float32")
+    with forced_plan(measures):
+        assert_holds_few_matrices(compare(loss, SGD, adapters, [(base, x)], memory_limit="1GiB")[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loop", ["scanned", "unrolled"])
+def test_a_base_is_made_where_it_is_read_behind_a_global_clip_too(loop):
+    loss, adapters, base, x = problem(loop, "int8")
+    assert_holds_few_matrices(compare(loss, optax.chain(optax.clip_by_global_norm(0.1), SGD), adapters, [(base, x)])[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+@pytest.mark.parametrize("kind", ["scanned, int8", "expanded first, bfloat16", "indexed, bfloat16"])
+def test_a_base_on_a_mesh_gives_the_same_step(kind, axis_type):
+    loss, adapters, base, x = problem(*kind.split(", "))
+    expected = jax.tree.map(lambda old, grad: old - 0.1 * grad, adapters, jax.jit(jax.grad(loss))(adapters, base, x))
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), (axis_type,))):
+        adapters, base = jax.device_put((adapters, base), jax.P())
+        new, _, _ = ox.train_step(loss, SGD)(adapters, SGD.init(adapters), base, jax.device_put(x, jax.P("data")))
+    assert_close(new, expected, atol=1e-6)

@@ -110,7 +110,8 @@ def test_a_shorter_last_group_gives_the_same_step(length, reverse):
 
     with forced_plan(Measures(Keep.UNEVEN)):
         params = weights({"layers": (length, 8, 8), "shared": (8, 8)})
-        compare(loss, SGD, params, [(weights((4, 8)),)], memory_limit="1GiB")
+        report, _ = compare(loss, SGD, params, [(weights((4, 8)),)], memory_limit="1GiB")
+    assert "no divisor near its square root" in report.after_backward["layers"]
 
 
 @pytest.mark.slow
