@@ -12,6 +12,7 @@ BENCHMARKS = {
     },
     "Speed of an optimizer": {
         "speed": "comparisons against Optax's and PyTorch's optimizers",
+        "wrappers": "the wrappers' steps beside those of another checkout",
         "device": "the kernels' tests and the comparisons, on a real GPU or TPU",
     },
     "Compiler figures (benchmarks/compiled.sh installs the GPU and TPU compilers)": {

@@ -86,13 +86,13 @@ def packed(args: argparse.Namespace) -> Iterator[Row]:
     if args.quick:
         case = case.with_model(layers=2, vocabulary=256).but(length=1024)
     params, state, tokens = case.arguments()
-    step, whole = case.step(), np.maximum(tokens, 1)  # token 0 starts a document
+    whole = np.maximum(tokens, 1)  # token 0 starts a document
     batches = {"packed": np.where(np.arange(case.length + 1) % 512, whole, 0), "one document": whole}
-    step.lower(params, state, whole).compile()
+    program = case.step().lower(params, state, whole).compile()
     seconds = {}
     for name, batch in batches.items():
         start = time.perf_counter()
-        params, state, _ = jax.block_until_ready(step(params, state, batch))
+        params, state, _ = jax.block_until_ready(program(params, state, batch))
         seconds[name] = time.perf_counter() - start
     yield Row("seconds", seconds, {"packed is twice as fast": seconds["one document"] >= 2 * seconds["packed"]})
 
