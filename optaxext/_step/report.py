@@ -2,12 +2,14 @@
 
 import collections
 import dataclasses
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 import optax
 
+from optaxext._advice.mistakes import SetupWarning
 from optaxext._attention.fusion import AttentionSite
 from optaxext._plan.accelerators import has_bfloat16
 from optaxext._program.costs import compiled_bytes
@@ -23,6 +25,8 @@ from optaxext._step.tracing import Call
 from optaxext._step.whole_step import prices_for, step_seconds
 from optaxext._tree.paths import quote_paths
 from optaxext._tree.sizes import size_text
+
+_NO_TRITON_TILES, _NO_BFLOAT16 = "find output tile sizes", "ALG_DOT_BF16"  # words of XLA's errors
 
 
 @dataclasses.dataclass(frozen=True)
@@ -177,16 +181,28 @@ def describe_step(
     call = relocation.moved(call)
     if call.options.out_shardings is not None:
         step = TrainStep(call.options)
+    with relocation.current_mesh():
+        return _report_for_card(step, call)
+
+
+def _report_for_card(step: TrainStep, call: Call) -> StepReport:
+    """Deals with two failures of the GPU compiler, which no other plan would avoid."""
     try:
-        with relocation.current_mesh():
+        with warnings.catch_warnings():
+            # The planner would warn of them, and go on to a worse plan.
+            warnings.filterwarnings("error", f".*({_NO_TRITON_TILES}|{_NO_BFLOAT16})", SetupWarning)
             return _report(step, call)
-    except jax.errors.JaxRuntimeError as error:
-        if has_bfloat16(call.device) or "BF16" not in str(error):
+    except (jax.errors.JaxRuntimeError, SetupWarning) as error:
+        if _NO_BFLOAT16 in str(error) and not has_bfloat16(call.device):
+            raise ValueError(
+                f"This step asks for bfloat16 products, which {call.device.device_kind} does not have. Compute in "
+                "float16, with tx = ox.dynamic_loss_scale(tx)."
+            ) from error
+        if _NO_TRITON_TILES not in str(error) or call.device in step.devices_without_triton:
             raise
-        raise ValueError(
-            f"This step asks for bfloat16 products, which {call.device.device_kind} does not have. Compute in float16, "
-            "with tx = ox.dynamic_loss_scale(tx)."
-        ) from error
+    # On a real card, XLA times its own kernels against cuBLAS, and takes cuBLAS for a shape that they cannot do.
+    step.devices_without_triton.add(call.device)
+    return _report_for_card(step, call)
 
 
 def _report(step: TrainStep, call: Call) -> StepReport:

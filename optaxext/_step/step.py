@@ -25,7 +25,8 @@ from optaxext._step.tracing import Call, Traces
 from optaxext._step.whole_step import shard_shape, sharding_of
 
 # By default XLA:CPU starts all that it can side by side, and so holds the temporaries of several tile loops at once.
-_IN_ORDER = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+_IN_ORDER = ("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED")
+_WITHOUT_TRITON = ("xla_gpu_enable_triton_gemm", False)
 
 
 class TrainStep:
@@ -40,6 +41,7 @@ class TrainStep:
         self._planner = Planner()
         self._jits = functools.cache(functools.partial(_jitted, options, self._planner.traces))
         self._plans: dict[Hashable, Plan] = {}
+        self.devices_without_triton: set[Any] = set()  # absent cards, on which cuBLAS must do all products
         self._is_reviewed = False
         self._skipped = SkippedSteps()
 
@@ -84,7 +86,7 @@ class TrainStep:
 
     def __getattr__(self, name: str) -> Any:
         jits = object.__getattribute__(self, "_jits")  # `copy` looks for attributes before `__init__` has set any
-        return getattr(jits(Measures(), False, first_device(()), True), name)
+        return getattr(jits(Measures(), None, first_device(()), True), name)
 
     def described(self, params: Any, state: Any, /, *args: Any, **keywords: Any) -> tuple[Call, Plan | None, Any]:
         """Returns the call, its plan whether or not that fits, and the step's trace under that plan."""
@@ -128,8 +130,12 @@ class TrainStep:
         return jitted
 
     def _jitted(self, measures: Measures, call: Call, with_flags: bool = True) -> Any:
-        in_order = measures != Measures() and call.device.platform == "cpu" and _is_outermost()
-        return self._jits(measures, in_order, call.device, with_flags)
+        setting: tuple[str, Any] | None = None
+        if call.device in self.devices_without_triton:
+            setting = _WITHOUT_TRITON
+        elif measures != Measures() and call.device.platform == "cpu" and _is_outermost():
+            setting = _IN_ORDER
+        return self._jits(measures, setting, call.device, with_flags)
 
     def _plan(self, call: Call, must_fit: bool = False, with_flags: bool = True) -> Plan | None:
         if self.options.memory_limit is None:
@@ -161,7 +167,9 @@ class TrainStep:
             return self._planner.plan(abstract, limit, trace, can_compile)
 
 
-def _jitted(options: Options, traces: Traces, measures: Measures, in_order: bool, device: Any, with_flags: bool) -> Any:
+def _jitted(options: Options, traces: Traces, measures: Measures, setting: Any, device: Any, with_flags: bool) -> Any:
+    """Jits the step under one plan. `setting` is the name and the value of a compiler option, or None."""
+
     def train_step(params: Any, state: Any, /, *args: Any, **keywords: Any) -> Any:
         call = Call(options, params, state, args, keywords, device, traces=traces)
         results, flags = run_step(call.routed(), measures)
@@ -172,7 +180,7 @@ def _jitted(options: Options, traces: Traces, measures: Measures, in_order: bool
         train_step,
         donate_argnums=(0, 1) if options.donate else (),
         static_argnums=[at + 1 for at in options.static_argnums],
-        compiler_options=_IN_ORDER if in_order else None,
+        compiler_options=dict([setting]) if setting else None,
         **({} if options.out_shardings is None else {"out_shardings": shardings}),
     )
 

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from flax import nnx
 
 import optaxext as ox
 from optaxext._step import cards, relocation
@@ -84,13 +83,23 @@ def test_arguments_on_a_mesh_get_as_many_cards(stand_ins, kind):
     assert report.param_bytes == 256 * 512
 
 
-def test_an_nnx_step_is_described_and_its_objects_stay_where_they_are(stand_ins):
-    model = nnx.Linear(256, 512, use_bias=False, rngs=nnx.Rngs(0))
-    optimizer, step = nnx.Optimizer(model, SGD, wrt=nnx.Param), ox.nnx.train_step(lambda model, x: model(x).mean())
-    report = ox.describe_step(step, model, optimizer, X, device="a100")
-    assert (report.param_bytes, report.fits) == (4 * 256 * 512, True)
-    step(model, optimizer, jnp.ones(X.shape))
-    assert model.kernel[...].devices() == {jax.devices()[0]}
+@pytest.mark.parametrize("limit", [None, "1GiB"])
+def test_a_product_that_triton_cannot_tile_is_compiled_again_without_it(stand_ins, monkeypatch, limit):
+    compile_program, settings = jax.stages.Lowered.compile, []
+
+    def jit(function, real=jax.jit, **options):
+        settings.append(options.get("compiler_options"))
+        return real(function, **options)
+
+    def fussy_compile(lowered, *args, **keywords):
+        if {"xla_gpu_enable_triton_gemm": False} not in settings:
+            raise jax.errors.JaxRuntimeError("INTERNAL: Couldn't find output tile sizes that satisfy hlo: %dot")
+        return compile_program(lowered, *args, **keywords)
+
+    monkeypatch.setattr(jax, "jit", jit)
+    monkeypatch.setattr(jax.stages.Lowered, "compile", fussy_compile)
+    report = report_on("h100", memory_limit=limit)
+    assert (report.fits, report.measures) == (True, ())
 
 
 def test_one_of_jaxs_own_devices_is_taken_too():

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from flax.training.dynamic_scale import DynamicScale
 from hypothesis import example, given
 from hypothesis import strategies as st
@@ -153,16 +152,6 @@ def test_devices_that_average_their_gradients_skip_together():
     tx = ox.dynamic_loss_scale(optax.chain(optax.stateless(lambda grads, _: jax.lax.pmean(grads, "i")), SGD))
     updates, state = jax.vmap(lambda grad: tx.update(grad, tx.init(grad), grad), axis_name="i")(jnp.array([1, jnp.inf]))
     assert (updates.tolist(), state.scale.tolist()) == ([0, 0], [2**14, 2**14])
-
-
-@pytest.mark.filterwarnings("ignore:100% of the weights step after")
-def test_an_nnx_optimizer_is_scaled():
-    model = nnx.Linear(1, 2, use_bias=False, kernel_init=nnx.initializers.zeros, rngs=nnx.Rngs(0))
-    optimizer = nnx.Optimizer(model, SCALED, wrt=nnx.Param)
-    step = ox.nnx.train_step(lambda model, slope: linear(model.kernel[...], slope))
-    for slope in (4.0, TINY):
-        step(model, optimizer, slope)
-    assert (model.kernel[0, 0], scale_of(optimizer.opt_state)) == (-TINY, 2**14)
 
 
 LAYERS, WIDTH = 12, 96

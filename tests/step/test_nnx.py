@@ -353,3 +353,24 @@ def test_the_base_of_a_lora_has_its_own_row_in_the_report():
     )
     rows = ox.describe_step(step, model, optimizer, jnp.ones((8, 64))).rows
     assert (rows["Parameters"], rows["Frozen weights"], rows["Batch"]) == (4 * 2 * (64 + 32), 4 * 64 * 32, 4 * 8 * 64)
+
+
+def test_it_is_described_for_another_device_and_its_objects_stay_where_they_are():
+    model = nnx.Linear(256, 512, use_bias=False, rngs=nnx.Rngs(0))
+    optimizer, x = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param), jnp.ones((8, 256))
+    step = ox.nnx.train_step(lambda model, x: model(x).mean())
+    assert ox.describe_step(step, model, optimizer, x, device=jax.devices()[1]).param_bytes == 4 * 256 * 512
+    step(model, optimizer, x)
+    assert model.kernel[...].devices() == {jax.devices()[0]}
+
+
+def test_its_loss_is_scaled_for_float16():
+    def loss(model, slope):
+        return slope * model.kernel[...].astype(jnp.float16).astype(jnp.float32).sum()
+
+    model = nnx.Linear(1, 2, use_bias=False, kernel_init=nnx.initializers.zeros, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, ox.dynamic_loss_scale(optax.sgd(1.0)), wrt=nnx.Param)
+    step = ox.nnx.train_step(loss, memory_limit="1MiB")
+    for slope in (4.0, 2.0**-26):  # the first overflows, and the second is zero in float16
+        step(model, optimizer, slope)
+    assert (model.kernel[0, 0], ox.metrics(optimizer.opt_state)["loss_scale/scale"]) == (-(2.0**-26), 2**14)
