@@ -37,7 +37,8 @@ def lion_rule(step):
 
 def lion(learning_rate, b1=0.9, b2=0.99, dtype_momentum=None, **options):
     slots = {"momentum": extend.Slot(dtype=dtype_momentum)}
-    return extend.optimizer("lion", lion_rule, LionState, learning_rate, slots=slots, settings=(b1, b2), **options)
+    options |= {"slots": slots, "settings": (b1, b2)}
+    return extend.optimizer("lion", lion_rule, LionState, learning_rate, **options)
 
 
 @extend.optimizer_state

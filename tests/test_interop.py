@@ -102,7 +102,7 @@ def test_a_selector_swaps_the_last_two_axes_through_groups_and_wrappers():
     like = tx.init(arrays(run["params"], orders))
     state = ox.interop.from_torch(run["state_dict"], PATHS, like, transpose=["linear", "sq*", "conv", "bias"])
     assert distance_from_pytorch(run, tx, state, orders) < 2e-4
-    assert state.inner.groups["rest"].count == 7
+    assert state.inner.inner.groups["rest"].count == 7
 
 
 def one_matrix(rows, cols, step=9, copies=1):

@@ -14,6 +14,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import optaxext as ox
+from optaxext._tree.states import find
+from optaxext._wrappers.partition.state import PartitionState
 from tests.helpers import assert_close
 
 pytestmark = pytest.mark.lenient
@@ -56,7 +58,7 @@ def one_device_result():
 
 
 def assert_factors_are_split(opt_state, mesh):
-    moments = opt_state.inner.inner.inner.groups["body"].inner.moments
+    moments = find(opt_state, PartitionState)[0].groups["body"].inner.moments
     (rows,), (cols,) = jax.tree.leaves(moments.rows), jax.tree.leaves(moments.cols)
     assert rows.sharding.is_equivalent_to(NamedSharding(mesh, P("data")), 1)
     assert cols.sharding.is_equivalent_to(NamedSharding(mesh, P("model")), 1)

@@ -71,7 +71,7 @@ def tick(state: DataClockState, span: Span, clock: str) -> tuple[jax.Array, Data
     start = add(state.elapsed, jnp.where(gap[:, :1] < 0, 0, gap))
     length, unit = add(span.end, -span.start), DATA_CLOCKS.index(clock)
     middle = _value(start[unit]) + jnp.maximum(_value(length[unit]) - 1, 0) / 2
-    return middle, DataClockState(add(start, length), span.end)
+    return middle, DataClockState(add(start, length), jnp.copy(span.end))  # an accumulator keeps `span.end` too
 
 
 def _digits(amount: Any) -> jax.Array:

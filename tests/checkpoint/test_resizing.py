@@ -91,6 +91,7 @@ def test_moments_an_average_and_an_open_window_follow_through_fuse_and_a_rename(
     fused = checkpointer.restore(tx.init(new), resize=True, rename={"old": "new"})
     after = saved(tmp_path / "again", fused).restore(plain.init(new))
     assert_equal(after.average["new"], np.r_[state.average["old"], new["new"][3:]])
+    state, before, after = (own.inner for own in (state, before, after))  # the extension, which holds the accumulator
     for part in (lambda own: own.buffer, lambda own: own.inner[0].mu):
         assert_equal(part(after.inner)["new"], np.pad(part(before.inner)["old"], [(0, 2), (0, 0)]))
         assert_equal(part(after.inner)["other"], part(before.inner)["other"])
@@ -98,7 +99,7 @@ def test_moments_an_average_and_an_open_window_follow_through_fuse_and_a_rename(
     nu = before.inner.inner[0].nu["old"]
     assert_close(after.inner.inner[0].nu["new"], np.r_[nu, [np.mean(nu, 0)] * 2])
     restarted = checkpointer.restore(plain.init(new), resize=True, rename={"old": "new"}, restart_corrections=True)
-    assert (after.inner.inner[0].count, restarted.inner.inner[0].count) == (7, 0)
+    assert (after.inner.inner[0].count, restarted.inner.inner.inner[0].count) == (7, 0)
 
 
 @pytest.mark.parametrize("factory", [optax.adamw, optax.amsgrad, optax.rmsprop, optax.adagrad])

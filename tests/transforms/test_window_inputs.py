@@ -201,3 +201,19 @@ def test_only_a_wrapper_around_several_groups_keeps_their_members():
     for inner in (optax.sgd(1.0), one_group):
         assert jax.tree.structure(ox.skip_spikes(inner).init(PAIR).inner) == jax.tree.structure(inner.init(PAIR))
     assert ox.skip_spikes(pair(None)).init(PAIR).inner.members == {"a": {"w": None}, "b": {"other": None}}
+
+
+@pytest.mark.parametrize("guard", [ox.skip_spikes, lambda tx: ox.accumulate(tx, 1)])
+def test_an_only_group_may_be_inactive_under_a_monitor(guard):
+    tx = ox.monitor(guard(ox.partition({"all": ox.Group(optax.sgd(1.0))}, clip_norm=1.0)))
+    updates, state = tx.update(grads_of(np.nan, np.nan), tx.init(PAIR), PAIR, active={"all": False})
+    assert not updates["w"].any()
+    assert [value for name, value in ox.metrics(state).items() if name.endswith("skipped")] == [0]
+
+
+def test_a_link_whose_init_runs_only_outside_jit_may_stand_beside_the_groups():
+    eager = optax.GradientTransformation(
+        lambda params: jnp.asarray(float(params["w"].sum())), lambda grads, state, params: (grads, state)
+    )
+    tx = ox.skip_spikes(optax.chain(eager, pair(None)))
+    np.testing.assert_array_equal(tx.update(grads_of(1, 1), tx.init(PAIR), PAIR)[0]["other"], -1)

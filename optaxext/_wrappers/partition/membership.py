@@ -14,6 +14,7 @@ import optax
 from optaxext._math.control import as_flag
 from optaxext._protocol.descriptions import bare, describes, description_of, has_stepped, is_optaxext_state, outermost
 from optaxext._protocol.notes import notes_of
+from optaxext._protocol.transformation import WatchedState
 from optaxext._protocol.wrapping import Arrays, init_inner
 from optaxext._tree.checks import is_traced
 from optaxext._tree.paths import Leaves
@@ -73,8 +74,12 @@ def members_to_keep(inner: optax.GradientTransformation, inner_state: Any, param
     groups = {"/".join(name) for name, _ in groups_in(inner_state)}
     if not groups or _is_one_group(inner_state):
         return None
+    try:
+        notes = notes_of(lambda: init_inner(inner, params, params.arrays))
+    except jax.errors.JAXTypeError:  # a link of the user's that runs outside jit only; every gradient then counts
+        return {}
     members: Members = {}
-    for path, name in notes_of(lambda: init_inner(inner, params, params.arrays)).get("group", {}).items():
+    for path, name in notes.get("group", {}).items():
         while name and name not in groups:  # `groups_in` leaves some nested partitions out
             name = name.rpartition("/")[0]
         if name:
@@ -87,7 +92,7 @@ def active_groups(inner_state: Any, members: Members | None, paths: Iterable[str
     groups = dict(groups_in(inner_state))
     active = active if isinstance(active, Mapping) else {}  # the partition refuses anything else
     if _is_one_group(inner_state):
-        members = {name: dict.fromkeys(paths) for name in inner_state.groups}
+        members = {name[0]: dict.fromkeys(paths) for name in groups}
     elif members is None and groups and (active or None in groups.values()):
         raise outdated_state()
     trained: dict[Name, list[str]] = {}
@@ -140,6 +145,8 @@ def _is_partition(node: Any) -> bool:
 
 def _is_one_group(state: Any) -> bool:
     """Whether `state` is that of a partition whose only group takes every parameter."""
+    if isinstance(state, WatchedState):  # which `monitor` adds after `init`
+        state = state.inner
     return _is_partition(state) and len(list(groups_in(state))) == 1
 
 
