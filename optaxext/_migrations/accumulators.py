@@ -64,9 +64,8 @@ def _shares_of_groups(state: Any, saved: Mapping[Key, Entry]) -> list[Resize]:
 
     def convert(windows: np.ndarray) -> list[np.ndarray]:
         shares = _group_shares(windows, members)
-        if shares is None:
-            values = [0] * len(targets)
-        else:
+        values: list[float] = [0] * len(targets)
+        if shares is not None:
             sizes = [len(members.get(name, ())) for name in keys.sizes]
             values = [True, *(shares.get(name, 0.0) for name in keys.by_group), *sizes]
         return [np.full(windows.shape[:-1], value) for value in values]

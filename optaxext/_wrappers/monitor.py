@@ -146,7 +146,8 @@ def _subjects(members: Members, leaves: Mapping[str, Any], select: "Selector | N
     """What is reported on, by its name in the metrics."""
     if select is None:
         return {group: _Subject(group, list(paths)) for group, paths in members.items()}
-    chosen, subjects = selectors.select(select, leaves), {}
+    chosen = selectors.select(select, leaves)
+    subjects: dict[str, _Subject] = {}
     for group, paths in members.items():
         subjects |= {path: _Subject(group, [path]) for path in paths if path in chosen}
     return subjects

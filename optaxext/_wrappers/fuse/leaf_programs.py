@@ -90,7 +90,7 @@ def split_off_tails(program: Program, params: Collection[ValueId], states: Colle
 
 
 def _is_short_and_elementwise(operations: Sequence[Operation]) -> bool:
-    length, shapes = 0, set()
+    length, shapes = 0, set[tuple[int, ...]]()
     for operation in operations:
         length += len(list(calls.nested_ops(operation.op)))
         shapes.update(value.shape for value in operation.op.outputs)

@@ -28,7 +28,7 @@ class FuseState(NamedTuple):
 def fold(state: Any, stacked: Mapping[str, Sequence[str]]) -> FuseState:
     """Moves the leaves at each of these lists of paths out of `state`, and into one stack."""
     leaves = Leaves.of(state)
-    stacks, rows, moved = {}, {}, set()
+    stacks, rows, moved = {}, {}, set[str]()
     for name, paths in stacked.items():
         stacks[name] = stack([unbox(leaves.nodes[path]) for path in paths])
         rows[name] = {f"{row} {path}": None for row, path in enumerate(paths)}

@@ -229,7 +229,7 @@ def _run_fused(step: FlatStep, arguments: Arguments, inputs: Inputs, limits: _Li
 
 def _run_tail(program: Program, values: dict[int, Any]) -> dict[int, Any]:
     """Adds what the program's tail computes to `values`, whose rows stay in their stacks."""
-    read = {}
+    read: dict[int, Any] = {}
     for operation in program.tail:
         read |= {value: values[value] for value in operation.inputs if value in values}
     return dict(run(program.tail, take_all(read))) | values
