@@ -200,3 +200,27 @@ def test_in_a_loop_of_ones_own_skipping_by_layer_keeps_the_state_finite():
 def test_a_bad_setting_is_named(setting):
     with pytest.raises(ValueError, match=next(iter(setting))):
         ox.dynamic_loss_scale(SGD, **setting)
+
+
+def test_a_config_scales_the_loss_outside_its_clip():
+    config = {"optimizer": "sgd", "learning_rate": 1.0, "clip_norm": 1.0, "dynamic_loss_scale": True}
+    w, state = run(STEPS["train_step"], ox.config.build(config), [4.0, 0.5])
+    assert (w[0], scale_of(state)) == (-0.5, 2**14)
+
+
+@pytest.mark.slow
+def test_a_lora_that_must_be_sliced_or_tiled_gets_the_scaled_backward_pass():
+    def loss(adapter, kernels, x):
+        x += x @ adapter.astype(x.dtype) @ adapter.astype(x.dtype).T
+        return 1e-4 * deep_loss(kernels, x, CALM)
+
+    adapter, x = 0.1 * KERNELS[0, :, :2], jnp.tile(X, (32, 1))
+    expected = jax.grad(lambda own: 2.0**24 * loss(own, KERNELS, x))(adapter) / 2**24
+    assert not jax.grad(loss)(adapter, KERNELS, x).any()
+
+    tx = ox.dynamic_loss_scale(optax.trace(0.0), 2.0**24)  # whose state is the gradient
+    step = ox.train_step(loss, tx, memory_limit=KERNELS.nbytes + 8 * x.nbytes)
+    measures = ox.describe_step(step, adapter, tx.init(adapter), KERNELS, x).measures
+    assert any(sentence.startswith(("Slices", "Tiles")) for sentence in measures)
+    _, state, _ = step(adapter, tx.init(adapter), KERNELS, x)
+    np.testing.assert_allclose(state.inner.trace, expected, atol=0.02 * abs(expected).max())
