@@ -32,6 +32,7 @@ from optaxext._attention.grid import (
 )
 from optaxext._attention.visibility import NeededBlocks, largest_product, may_hide
 from optaxext._program.kernel_call import call_kernel
+from optaxext._program.probes import zero_once_read
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +54,13 @@ class _Loop:
     def differentiable(self) -> Self:
         return dataclasses.replace(self, known_count=self.known_count or ALL_BLOCKS)
 
-    def _over_blocks(self, step: Any, totals: Any, operands: Sequence[jax.Array], needed: jax.Array) -> Any:
+    def _over_blocks(
+        self, step: Any, totals: Any, operands: Sequence[jax.Array], needed: jax.Array, latest: jax.Array
+    ) -> Any:
+        """The totals take no memory until `latest` exists."""
+        if self.is_on_cpu and jax.typeof(latest).sharding.mesh.empty:
+            zero = zero_once_read(latest)
+            totals = [total + zero.astype(total.dtype) for total in totals]
         shape = scores_shape([operand.shape for operand in operands])
         return loop_over_blocks(step, totals, shape, self.blocking.sizes(shape), needed, self.known_count)
 
@@ -127,7 +134,7 @@ class _Forward(_Loop):
             jnp.broadcast_to(first_maximum, (*rows, 1)),
             jnp.full((*rows, 1), float(attention.has_sink), wide),
         ]
-        mixed, maximum, total = self._over_blocks(step, totals, operands, needed)
+        mixed, maximum, total = self._over_blocks(step, totals, operands, needed, queries)
         if attention.adds_logs:
             total = jnp.where(maximum + jnp.log(total) == maximum, 1, total)
         total = jnp.where(maximum == -jnp.inf, 1, total)
@@ -188,7 +195,7 @@ class _Backward(_Loop):
             ]
 
         wanted = [queries, keys.mT, values.mT, *(sides[at] for at in self.learned)]
-        totals = self._over_blocks(step, [jnp.zeros(array.shape, wide) for array in wanted], operands, needed)
+        totals = self._over_blocks(step, [jnp.zeros(array.shape, wide) for array in wanted], operands, needed, mean)
         if attention.has_sink and len(sides) - 1 in self.learned:
             d_sink = -jnp.exp(sides[-1] - maximum) * reciprocal * mean
             totals[-1] = d_sink.sum([at for at, size in enumerate(sides[-1].shape) if size == 1], keepdims=True)

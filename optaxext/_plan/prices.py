@@ -15,7 +15,8 @@ from optaxext._program.work import Work
 
 _REACHED = 0.8  # of a published rate
 
-# Measured on two cores of an AMD EPYC. A CPU has no faster products in half precision.
+# Measured on two cores of an AMD EPYC. A CPU has no faster products in half precision. Its memory streams
+# much faster than `moved_bytes` says, but XLA:CPU stores more than `work.py` counts, so that rate fits whole steps.
 _CPU_CORES = 2
 _CPU = Work(
     half_flops=400e9,
@@ -24,7 +25,7 @@ _CPU = Work(
     kernel_flops=170e9,
     block_flops=230e9,
     instructions=90e9,
-    moved_bytes=55e9,
+    moved_bytes=28e9,
     host_bytes=55e9,
     exchanged_bytes=5e9,
     gathered_bytes=5e9,

@@ -20,9 +20,9 @@ from optaxext._program.costs import product_flops, traced_bytes
 from optaxext._program.graph import Graph
 from optaxext._program.marks import MARK, Label
 from optaxext._program.versions import TILED_CALL, equations_in
+from optaxext._program.whole_arrays import find_whole_arrays
 from optaxext._rewrite.keepable import Kind
 from optaxext._rewrite.remat import Keep
-from optaxext._rewrite.tiles import find_whole_readers
 from optaxext._step.estimates import Estimates, PlainStep
 from optaxext._step.pipeline import Outcome
 from optaxext._step.tracing import Call, Traces
@@ -190,12 +190,12 @@ class _Planner:
     def _tile_sentence(self, measures: Measures, tile_bytes: int) -> str:
         """Says what the traced step does, which may be less than the plan asked for."""
         model, size = self._estimates.model(measures), size_text(tile_bytes)
-        names = ", ".join(f'"{name}"' for name in (find_whole_readers(model, tile_bytes) if model else ()))
+        whole = [] if model is None else find_whole_arrays(model, tile_bytes)
+        holders = "; ".join(dict.fromkeys(array.holders for array in whole[:3]))
         if not _has_tiles(self._trace(measures).jaxpr):
-            return f"No array above {size} could be computed a block at a time." + (
-                f" They are needed whole by {names}." if names else ""
-            )
-        exceptions = f", except those that are needed whole by {names}" if names else ""
+            reason = f" They are needed whole by {holders}." if holders else ""
+            return f"No array above {size} could be computed a block at a time.{reason}"
+        exceptions = f", except those that are needed whole by {holders}" if holders else ""
         return f"Tiles: arrays above {size} are computed a block at a time{exceptions}."
 
 

@@ -184,7 +184,7 @@ def _with_guard(
 
     def run(gradient: Any, is_loss_finite: Any, *operands: Any) -> list[Any]:
         own, *others = _sums_in_one_read(axes, gradient.astype(update_dtype(gradient)), *operands)
-        # Testing the loss inside the sum spares a kernel. The gradient is then flagged too, but the loss is named first.
+        # Testing the loss inside the sum spares a kernel. It flags the gradient too, but the loss is named first.
         total = jnp.sum(jnp.where(is_loss_finite, own, jnp.nan))
         is_good = jnp.isfinite(total)
         return [jnp.where(is_good, array, jnp.nan) for array in (gradient, *others)] + [total] * len(totals)

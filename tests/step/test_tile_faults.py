@@ -168,7 +168,7 @@ def test_the_report_names_what_stays_whole(monkeypatch):
     def loss(head, x):
         return softmax_loss(x @ head) + jnp.abs(jnp.fft.fft(x @ head[:, :64])).mean()
 
-    assert sentence_of(loss, monkeypatch).endswith('a block at a time, except those that are needed whole by "fft".')
+    assert re.search(r'needed whole by "fft" at .*test_tile_faults.py:\d+', sentence_of(loss, monkeypatch))
 
 
 def test_a_refusal_names_the_op_and_the_line_that_keep_an_array_whole():

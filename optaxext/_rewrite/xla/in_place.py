@@ -10,7 +10,7 @@ from jax import lax
 from optaxext._math.hints import row_major
 from optaxext._program.barriers import varying_axes
 from optaxext._program.blocks import on_mesh_of
-from optaxext._rewrite.xla.waiting import apart, true_once_read
+from optaxext._program.probes import apart, true_once_read
 
 Starts = Mapping[int, Any]  # by axis
 

@@ -4,21 +4,21 @@ Accelerators obey a barrier. XLA:CPU drops barriers before it fuses and schedule
 dependence on data, through a call that may not be inlined.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.xla_metadata import set_xla_metadata
 
 from optaxext._program.barriers import behind_barrier, varying_axes
 from optaxext._program.blocks import on_mesh_of
 from optaxext._program.graph import Op, Value
+from optaxext._program.probes import apart, true_once_read
 
 
 def wait_op(values: Sequence[Value], first: Sequence[Value], outputs: Sequence[Value], cpu_only: bool = False) -> Op:
-    """An op whose `outputs` are the `values`, which exist only once those in `first` do."""
+    """Returns an op whose `outputs` are the `values`, which exist only once those in `first` do."""
     count = len(values)
     return Op(
         "wait", (*values, *first), tuple(outputs), lambda *flat: after(list(flat[:count]), flat[count:], cpu_only)
@@ -26,7 +26,7 @@ def wait_op(values: Sequence[Value], first: Sequence[Value], outputs: Sequence[V
 
 
 def after(arrays: list[Any], first: Sequence[Any], cpu_only: bool = False) -> list[Any]:
-    """`arrays`, which exist only once those in `first` do."""
+    """Returns `arrays`, which exist only once those in `first` do."""
     if not (first := _awaitable(first, arrays)):
         return arrays
     elsewhere = (lambda same, _: same) if cpu_only else behind_barrier
@@ -35,7 +35,7 @@ def after(arrays: list[Any], first: Sequence[Any], cpu_only: bool = False) -> li
 
 
 def filled_after(like: jax.Array, value: Any, first: Sequence[Any]) -> jax.Array:
-    """`like` full of `value`, but only once `first` exists. XLA would fill all buffers together, and too early."""
+    """Fills an array like `like` once `first` exists. XLA would fill all buffers together, and too early."""
     with on_mesh_of(like):
         if not (first := _awaitable(first, [like])) or not (_is_numeric(like) or like.dtype == bool):
             return jnp.full_like(like, value)
@@ -61,11 +61,6 @@ def _meshes(arrays: Sequence[Any]) -> set[Any]:
     return {mesh for array in arrays if not (mesh := jax.typeof(array).sharding.mesh).empty}
 
 
-def apart(function: Callable[..., jax.Array], *arguments: Any) -> jax.Array:
-    """A call that XLA:CPU fuses neither with what made its arguments nor with what reads its result."""
-    return set_xla_metadata(jax.jit(function)(*arguments), inlineable="false")
-
-
 def _is_numeric(array: Any) -> bool:
     kind = jax.typeof(array)
     return bool(kind.size) and jnp.issubdtype(kind.dtype, jnp.number) and kind.memory_space == jax.memory.Space.Device
@@ -74,16 +69,3 @@ def _is_numeric(array: Any) -> bool:
 def _behind_probes(values: list[Any], first: Sequence[Any]) -> list[Any]:
     always = apart(true_once_read, first)
     return [jnp.where(always, value, jnp.zeros_like(value)) for value in values]
-
-
-def true_once_read(arrays: Sequence[jax.Array]) -> jax.Array:
-    """True, whatever `arrays` hold. XLA cannot tell that without them."""
-    total = sum(map(_corner, arrays[1:]), _corner(arrays[0]))
-    return (total >= 0) | ~(total > 0)
-
-
-def _corner(array: jax.Array) -> jax.Array:
-    """One entry. An axis that is sharded explicitly cannot be indexed, so it is summed."""
-    limits = [size if names else 1 for size, names in zip(array.shape, jax.typeof(array).sharding.spec, strict=True)]
-    with on_mesh_of(array):
-        return jnp.sum(jnp.real(lax.slice(array, [0] * array.ndim, limits)).astype(jnp.float32))
