@@ -15,7 +15,7 @@ ROLES = ("system", "user", "assistant")
 
 
 class Chat:
-    """Turns texts and conversations into the tokens that Transformers would give the model."""
+    """Turns texts and conversations into tokens. A conversation is first written out as Transformers would."""
 
     def __init__(self, model: Pretrained) -> None:
         self.tokenizer = Tokenizer.from_file(str(model.file("tokenizer.json")))
