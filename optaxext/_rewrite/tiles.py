@@ -8,10 +8,10 @@ import math
 from collections.abc import Hashable, Sequence
 
 from optaxext._program import calls
-from optaxext._program.costs import device_bytes
-from optaxext._program.decisions import verify_decisions
-from optaxext._program.graph import Graph, Op
-from optaxext._program.large_values import find_pinned, find_recomputable
+from optaxext._program.costs import device_bytes, estimate_peak
+from optaxext._program.decisions import runs_once, verify_decisions
+from optaxext._program.graph import Graph, Op, Value
+from optaxext._program.large_values import find_pinned, find_recomputable, is_tileable
 from optaxext._program.versions import TILED_CALL
 from optaxext._program.whole_arrays import UNTILED
 from optaxext._rewrite.batch_tiles import find_batch_loop, find_segments
@@ -164,3 +164,55 @@ def _thresholds(graph: Graph, max_bytes: float) -> list[float]:
     largest = max(bytes_by_size, default=0)
     like_stored = {nbytes for size, nbytes in bytes_by_size.items() if size in stored_sizes and size < largest}
     return [*reversed(sorted(like_stored)[:_MOST_THRESHOLDS]), max_bytes]
+
+
+def _peak(graph: Graph) -> int:
+    return estimate_peak(graph, transient=set(graph.results)).nbytes
+
+
+def has_large_values(op: Op, max_bytes: float) -> bool:
+    inner = (each for program in calls.programs(op) for outer in program.ops for each in calls.nested_ops(outer))
+    return any(each.name == TILED_CALL or any(device_bytes(v) > max_bytes for v in each.outputs) for each in inner)
+
+
+def _with_tiled_programs(graph: Graph, op: Op, max_bytes: float) -> list[Op]:
+    if calls.is_call(op) or calls.is_batched_while(op) or not has_large_values(op, max_bytes):
+        return [op]
+    try:
+        if op.name == "scan":
+            return _with_tiled_body(graph, op, max_bytes)
+        return calls.with_programs(op, lambda program: tile_graph(program, max_bytes).run)
+    except Exception as error:  # JAX keeps adding types and primitives, and the op as it was written is right
+        warn_of_failure(error, op)
+        return [op]
+
+
+def _with_tiled_body(graph: Graph, op: Op, max_bytes: float) -> list[Op]:
+    """Differentiation hoists what is the same in all iterations out of a scan, also a mask as large as the scores."""
+    (body,), (constants, carries) = calls.programs(op), calls.scan_parts(op)
+    hoisted = {each for value in op.inputs[:constants] for each in _expansion(graph, value, max_bytes) or ()}
+    before = Graph.around(sorted(hoisted, key=graph.positions.__getitem__), op.inputs[:constants])
+    trip = body.applied([*before.results, *body.inputs[constants:]])
+    whole = Graph([*before.inputs, *body.inputs[constants:]], before.ops + trip.ops, trip.results)
+
+    def scan(*flat: object) -> Sequence[object]:
+        tiled = tile_graph(whole, max_bytes)
+        return calls.run_scan(tiled.run, flat, len(before.inputs), carries, **calls.scan_settings(op))
+
+    return calls.retraced(op, scan, [*before.inputs, *op.inputs[constants:]])
+
+
+def _expansion(graph: Graph, value: Value, max_bytes: float) -> list[Op] | None:
+    """The ops that make a large `value` out of small ones with no product, or None if there are none such."""
+    if device_bytes(value) <= max_bytes:
+        return []
+    if (
+        (op := graph.producers.get(value)) is None
+        or not is_tileable(op)
+        or calls.has_product(op)
+        or op.name == "gather"
+        or runs_once(op)
+    ):
+        return None
+    earlier = [_expansion(graph, each, max_bytes) for each in op.inputs]
+    return None if None in earlier else [op, *(each for ops in earlier for each in ops or ())]
