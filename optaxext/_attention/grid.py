@@ -50,10 +50,12 @@ class Blocking:
 
     def sizes(self, shape: Shape) -> Shape:
         """Of a block of scores of this `shape`. Along a leading axis it is a divisor."""
-        sizes, room = [], self.heads or math.inf
+        sizes, heads_left = [], self.heads or math.inf
         for whole in reversed(shape[:-2]):
-            sizes.append(max(size for size in range(1, whole + 1) if whole % size == 0 and size <= max(1, 1.5 * room)))
-            room /= sizes[-1]
+            sizes.append(
+                max(size for size in range(1, whole + 1) if whole % size == 0 and size <= max(1, 1.5 * heads_left))
+            )
+            heads_left /= sizes[-1]
         return (*reversed(sizes), self.queries, self.keys)
 
 

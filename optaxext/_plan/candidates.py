@@ -41,12 +41,12 @@ class Outline:
 def all_series(outline: Outline, fuses_attention: bool = True) -> Iterator[Sequence[Measures]]:
     """Yields lists of plans in which each should hold less than the one before. The likeliest lists come first."""
     can_slice = outline.batch_size > 1 and fuses_attention
-    yield from _without_slices(Keep.ALL, outline, fuses_attention)
+    yield from _without_slices(Keep.ALL_INPUTS, outline, fuses_attention)
     yield from _without_slices(None, outline, fuses_attention)
     if can_slice:
         yield _with_slices(Measures(), outline)
-        yield _with_slices(Measures(Keep.ALL), outline)
-    yield from _without_slices(Keep.SOME, outline, fuses_attention)
+        yield _with_slices(Measures(Keep.ALL_INPUTS), outline)
+    yield from _without_slices(Keep.SOME_INPUTS, outline, fuses_attention)
     if outline.has_uneven_scan:
         yield from _without_slices(Keep.UNEVEN, outline, fuses_attention)
     if outline.can_offload:
@@ -62,14 +62,14 @@ def _without_slices(keep: Keep | None, outline: Outline, fuses_attention: bool) 
 
 def thrifty_guess(outline: Outline) -> Measures:
     """A plan whose peak is usually near the least."""
-    series = _with_tiles(Measures(Keep.SOME, second_pass=outline.awaits_reduction), outline)
+    series = _with_tiles(Measures(Keep.SOME_INPUTS, second_pass=outline.awaits_reduction), outline)
     return next((each for each in series if (each.tile_bytes or math.inf) <= outline.activation_bytes), series[-1])
 
 
 def with_small_tiles(outline: Outline) -> list[Measures]:
     """The plans to compile where the estimates have proved far too low."""
     size = 2 ** int(math.log2(max(_LEAST_TILE, outline.activation_bytes / 4)))
-    return [Measures(keep, size, outline.awaits_reduction) for keep in (None, Keep.ALL)]
+    return [Measures(keep, size, outline.awaits_reduction) for keep in (None, Keep.ALL_INPUTS)]
 
 
 def _with_tiles(measures: Measures, outline: Outline) -> list[Measures]:

@@ -52,7 +52,11 @@ class Prices:
     def seconds(self, work: Work, held_bytes: float = 0) -> float:
         """The time of `work` that holds so many bytes of temporaries, without the `slowness`."""
         working = sum(amount / rate for amount, rate in zip(work, self.rates, strict=True))
-        return working + max(0, held_bytes - _REUSED_BYTES) / self.fresh_bytes
+        return working + self.allocation_seconds(held_bytes)
+
+    def allocation_seconds(self, held_bytes: float) -> float:
+        """Returns the time that it takes to set up so many bytes of temporaries."""
+        return max(0, held_bytes - _REUSED_BYTES) / self.fresh_bytes
 
 
 def prices_of(device: Any, are_weights_split: bool = False) -> Prices:

@@ -2,7 +2,8 @@
 
 A wrapper hands on float32 views of half-precision leaves, and gradients that it has scaled, since that is what any
 Optax optimizer needs. Our transformations want what lies behind those: the true dtypes, to round a weight, and the
-original arrays, so that no view is ever stored. A nested accumulator or a clock also needs the window's weight.
+original arrays, so that no view is ever stored. Inside an accumulator, a second accumulator or a schedule that counts
+data also needs the weight of the window that has just closed, such as its number of tokens.
 
 A user's wrapper in between may drop extra arguments and map over the state, so neither can carry this. It is therefore
 a context, as `jax.default_matmul_precision` is. A wrapper calls what it wraps inside `provided`, and each of our
@@ -55,7 +56,10 @@ class RoundingRequests:
         self._trace = get_opaque_trace_state()
 
     def take(self, paths: Iterable[str]) -> bool:
-        """Returns whether the wrapper will round `paths`. Behind a jit, its cache would hide the request."""
+        """Notes `paths`, and returns whether the wrapper will round them.
+
+        It will not if a jit lies in between, since a call that hits the jit's cache would never come here.
+        """
         if self._trace != get_opaque_trace_state():
             return False
         self.paths.update(paths)
@@ -66,7 +70,7 @@ class WrapperContext(NamedTuple):
     half_dtypes: frozenset[tuple[str, np.dtype]] = frozenset()  # as stored, by path
     grads: Views = NO_VIEWS
     params: Views = NO_VIEWS
-    clip: Factors = ()  # for the first link: those of the gradients' factors that a spike guard must see through
+    clip: Factors = ()  # for the first link: what a clip has multiplied by, since a spike guard needs the norm before
     rescale: Factors = ()  # for the last link: what to multiply its updates by, before it rounds them
     window: WindowInfo | None = None  # the window whose mean the gradients are
     rounding: RoundingRequests | None = None
@@ -144,7 +148,8 @@ def _key_of(context: WrapperContext) -> Hashable:
 def _without_unread_arrays(context: WrapperContext, state: Any) -> WrapperContext:
     """Drops the scalars that nothing in `state` reads, so that they cost no jit its cache."""
     first, last = _end_of(state, _FIRST), _end_of(state, _LAST)
-    if context.clip and not (is_optaxext_state(first) and _has_any(first, "did_step")):
+    starts_with_guard = is_optaxext_state(first) and _has_any(first, "did_step")
+    if context.clip and not starts_with_guard:
         context = context._replace(clip=())
     if context.rescale and not (is_optaxext_state(last) and _has_any(last, "rounds", "may_round")):
         context = context._replace(rescale=())
@@ -156,7 +161,7 @@ def _without_unread_arrays(context: WrapperContext, state: Any) -> WrapperContex
 
 
 def _has_any(tree: Any, *facts: str) -> bool:
-    """Whether a state in `tree` has one of these facts of `ForWrappers`."""
+    """Whether a state in `tree` has one of these fields of `descriptions.ForWrappers` set."""
     return any(getattr(description_of(state).wrappers, fact) for state in all_states(tree) for fact in facts)
 
 
@@ -176,7 +181,7 @@ def rounding_optimizers(state: Any) -> list[Any]:
 
 
 def _end_of(chain: Any, end: int) -> Any:
-    """The state of a chain's first or last link. Any other state is its own."""
+    """Returns the state of a chain's first or last link. A state that is no chain's is returned as it is."""
     while type(chain) is tuple and chain:
         chain = chain[end]
     return chain

@@ -26,24 +26,24 @@ _SAVE_KEPT = jax.checkpoint_policies.save_only_these_names(DECISION, KEPT)
 class Keep(enum.Enum):
     """Which of the layers' inputs the forward pass keeps, and where."""
 
-    ALL = enum.auto()
-    SOME = enum.auto()  # those of about the square root of the layers: nested remat
+    ALL_INPUTS = enum.auto()
+    SOME_INPUTS = enum.auto()  # those of about the square root of the layers: nested remat
     UNEVEN = enum.auto()  # the same, though a scan's last group may be shorter, so that its stacks step late
     ON_HOST = enum.auto()
 
     @property
     def is_nested(self) -> bool:
-        return self in (Keep.SOME, Keep.UNEVEN)
+        return self in (Keep.SOME_INPUTS, Keep.UNEVEN)
 
     def group_size(self, length: int) -> int:
         """How many layers of a scan share one kept input."""
         if not self.is_nested:
             return 1
-        return equal_group_size(length) if self is Keep.SOME else best_group_size(length)
+        return equal_group_size(length) if self is Keep.SOME_INPUTS else best_group_size(length)
 
 
 def remat_graph(
-    graph: Graph, params: Collection[Value], keep: Keep = Keep.ALL, kept_values: Collection[str] | None = None
+    graph: Graph, params: Collection[Value], keep: Keep = Keep.ALL_INPUTS, kept_values: Collection[str] | None = None
 ) -> Graph:
     """Checkpoints the layers, which store their decisions too. The head, after the last layer, is not recomputed.
 

@@ -1,6 +1,6 @@
 """Repeats the backward pass where an update needs a global reduction, so that no gradient waits for it.
 
-Each pass computes again the bulk values that it needs. A reduction is computed once, in the first pass that can.
+Each pass computes again the full-size values that it needs. A reduction is computed once, in the first pass that can.
 """
 
 import dataclasses
@@ -17,7 +17,7 @@ from optaxext._rewrite.xla.waiting import wait_op
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """The index of the first pass in which each bulk op can run, and in which each leaf can step."""
+    """The index of the first pass in which each full-size op can run, and in which each leaf can step."""
 
     ops: dict[Op, int]
     leaves: dict[str, int]
@@ -30,7 +30,7 @@ def schedule_passes(
     schedule = Schedule({}, {})
     reads: dict[Value, dict[str, int]] = {}  # of a reduction: the last pass that it reads of each leaf
     remembering = graph.descendants(value for value in stored if value.size > 1)
-    of_gradient: set[Value] = set()  # bulk values that are made of gradients and single numbers alone
+    of_gradient: set[Value] = set()  # full-size values that are made of gradients and single numbers alone
     plain_reads: dict[Value, dict[str, int]] = {}  # `reads`, of such values only
 
     for op in graph.ops:
@@ -77,7 +77,7 @@ def _merged(tables: Iterable[dict[str, int]]) -> dict[str, int]:
 
 
 def repeat_backward(graph: Graph, flow: GradientFlow, schedule: Schedule, skipped: Skipped) -> Graph:
-    """Gives each pass its own copy of the backward and bulk ops, but for the `skipped`. Only a first copy prints."""
+    """Gives each pass a copy of the backward and full-size ops, but for the `skipped`. Only a first copy prints."""
     first = {op: 0 for op in graph.ops if flow.pass_of(op) is not None} | schedule.ops
     ops: list[Op] = []
     new: dict[Value, Value] = {}
@@ -91,7 +91,9 @@ def repeat_backward(graph: Graph, flow: GradientFlow, schedule: Schedule, skippe
                 ops += _held_back(op, arrived, skipped, new)
                 continue
             copy = copied(op, new)
-            if first[op] == index:  # later passes, and the rest of the step, read all but bulk values from this copy
+            if (
+                first[op] == index
+            ):  # later passes, and the rest of the step, read all but full-size values from this copy
                 kept = [value for value in op.outputs if value not in flow.owners]
                 new |= {value: value for value in kept}
                 reductions += [value for value in kept if op in schedule.ops and value in graph.users]

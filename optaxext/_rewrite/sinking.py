@@ -2,7 +2,8 @@
 
 It follows each stacked gradient through the optimizer for as long as the axis rules say that a layer of an op's results
 needs only that layer of its operands. If all that leaves those ops is small, or overwrites an argument, they move into
-the loop (loops.py). Otherwise the gradient stays a whole stack, and an `Obstacle` names the op that needs it so.
+the loop (loops.py). Otherwise the gradient stays a whole stack, and an `Obstacle` names the op that needs it so, if
+one does. A block of a stacked array is one layer's part of it.
 """
 
 import dataclasses
@@ -27,10 +28,10 @@ Targets = Mapping[Value, Region | None]
 
 @dataclasses.dataclass(frozen=True)
 class Obstacle:
-    """The op that needs a leaf's whole stack. `is_late` if only a value that comes later keeps it out of the loop."""
+    """The op that needs a leaf's whole stack. It `must_wait` if it could go by layers, but reads a later result."""
 
     name: str
-    is_late: bool
+    must_wait: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +54,7 @@ def sink_updates(
 
 
 def _find_model_scans(graph: Graph) -> tuple[dict[Op, None], dict[Value, int]]:
-    """Returns the scans that are no part of the optimizer, and for each value the last position that it needs."""
+    """Returns the model's scans, and for each value the position of the last of them that it needs."""
     scans: dict[Op, None] = {}
     latest: dict[Value, int] = {}
     in_optimizer: set[Value] = set()
@@ -178,7 +179,7 @@ class _Sinking:
         start = self._graph.positions[scan]
         must_wait = any(self._latest.get(value, -1) >= start for value in op.inputs if value not in moved.axes)
         if slicing is None or must_wait:
-            trail.readers += [(value, Obstacle(op.name, is_late=slicing is not None)) for value in inside]
+            trail.readers += [(value, Obstacle(op.name, must_wait=slicing is not None)) for value in inside]
             return ()
         moved.slicings[op] = slicing
         sources = set().union(*(trail.sources[value] for value in inside))
@@ -202,10 +203,12 @@ class _Sinking:
         for value, obstacle in trail.readers + returned:
             marks = [op for source in trail.sources[value] for op in trail.gradients[source]]
             is_small = value.size <= count or all(value.size < op.outputs[0].size for op in marks)
-            # A block that goes straight into its buffer exists nowhere else.
             target = self._targets.get(value)
-            is_stored = value in self._targets and not (target and target.splits and value in read)
-            if trail.moved.axes[value] is not None and (is_stored or is_small):
+            # In a nested loop it goes straight into a part of the outer buffer, where no other op could read it.
+            is_out_of_reach = target is not None and bool(target.splits) and value in read
+            is_stored = value in self._targets and not is_out_of_reach
+            has_layer_axis = trail.moved.axes[value] is not None
+            if has_layer_axis and (is_stored or is_small):
                 trail.moved.exits[value] = target if is_stored else None
             else:
                 stuck |= trail.sources[value]
@@ -215,27 +218,33 @@ class _Sinking:
         return stuck
 
     def _slicing(self, op: Op, moved: Moved, count: int) -> Slicing | None:
-        """How `op` runs on one of `count` layers of what has `moved`, if it can."""
+        """Returns how `op` runs on one of `count` layers of what has `moved`, or None if it cannot."""
+        # `overwrite_if` is a loop of one iteration at most, which writes in place only if it gets the whole buffer.
         overwrites = calls.runs_at_most_once(op) and not self._targets.keys().isdisjoint(op.inputs)
         if op.effects or op in self._scans or overwrites:
             return None
         wanted = {place: axis for place, value in enumerate(op.inputs) if (axis := moved.axes.get(value)) is not None}
         slicing = slicing_into(op, wanted, count) if wanted else Slicing({})
-        if slicing is not None and slicing.reduces:  # its partial results are stacked, so they must be small
+        if slicing is not None and slicing.reduces:
+            # Each layer's partial result is stacked. Nothing is gained if that stack is as large as the operand.
             largest = max(value.size for value in op.inputs)
-            if count < largest <= count * op.outputs[0].size:
+            stacked_size, is_small = count * op.outputs[0].size, largest <= count
+            if stacked_size >= largest and not is_small:
                 return None
         return slicing
 
     def _block_source(self, value: Value, axis: int, count: int) -> tuple[Op, Slicing] | None:
-        """Weights are cheap to make again. Activations are not: the model would run a second time."""
+        """Returns how the loop can compute a block of `value`. That is cheap for weights, not for activations."""
         op = self._graph.producers.get(value)
         if op is None or op in self._moved or value in self._activations or self._decides(op):
             return None
         return block_source(op, value, axis, count)
 
     def _decides(self, op: Op) -> bool:
-        """Whether `op` might come out otherwise in the forward loop than in the backward one."""
+        """Whether `op` is one, such as a quantiser's rounding, that might come out otherwise if it ran again.
+
+        `_program/decisions.py` explains these tests.
+        """
         return runs_once(op) or is_decision(self._graph, op, self._unsteady) or find_mixing(self._graph, op).selects
 
     def _is_derived(self, value: Value, axis: int, count: int, seen: set[tuple[Value, int]]) -> bool:
@@ -248,6 +257,7 @@ class _Sinking:
         return any(self._is_derived(each, along, count, seen) for each, along in operands)
 
     def _ops(self, scan: Op, loop: Loop) -> list[Op]:
+        """Returns the ops that replace `scan`. To delay the loop, its array of indices is made to wait."""
         count = scan.params["length"]
         indices = Value(jax.core.ShapedArray((count,), jnp.int32))
         ops = [Op("indices", (), (indices,), lambda: [jnp.arange(count, dtype=jnp.int32)])]
@@ -256,7 +266,10 @@ class _Sinking:
         return [*ops, loop.op(ops[-1].outputs[0])]
 
     def _other_readings(self, scan: Op, overwritten: list[Value]) -> list[Value]:
-        """Numbers such as an L2 term, made from arrays that the loop overwrites. Unless they come first, XLA copies."""
+        """Finds the numbers, such as an L2 term, that are made from arrays which the loop overwrites.
+
+        Unless they are computed before the loop, XLA copies those arrays.
+        """
         reached, pending = dict.fromkeys(overwritten), list(overwritten)
         while pending:
             for op in self._graph.users.get(pending.pop(), ()):

@@ -158,7 +158,7 @@ class TileLoop:
     def _looped(self, inputs: Sequence[Value], tiles: Mapping[int, Graph], arguments: Sequence[Any]) -> list[Any]:
         whole, makers = dict(zip(inputs, arguments, strict=True)), {v: op for op, _ in self.steps for v in op.outputs}
 
-        def trip(start: Any, size: int, totals: list[Any]) -> list[Any]:
+        def iteration(start: Any, size: int, totals: list[Any]) -> list[Any]:
             block = Block(start, size, self.units, self.shards)
             parts = [whole[value] if axis is None else block.read(whole[value], axis) for value, axis in self.parts]
             shares = tiles[size].run(start, *parts)
@@ -186,8 +186,8 @@ class TileLoop:
         with on_mesh_of(self.exits[0].aval):
             totals = list(map(empty, self.exits))
             starts = mark(jnp.arange(count, dtype=jnp.int32) * self.size, Label.TILE_STARTS)
-            totals, _ = lax.scan(lambda totals, start: (trip(start, self.size, totals), None), totals, starts)
-            totals = trip(jnp.int32(count * self.size), rest, totals) if rest else totals
+            totals, _ = lax.scan(lambda totals, start: (iteration(start, self.size, totals), None), totals, starts)
+            totals = iteration(jnp.int32(count * self.size), rest, totals) if rest else totals
             return list(map(finished, self.exits, totals))
 
     def _tile(self, block: Block, *parts: Any) -> list[Any]:

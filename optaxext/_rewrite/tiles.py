@@ -192,8 +192,8 @@ def _with_tiled_body(graph: Graph, op: Op, max_bytes: float) -> list[Op]:
     (body,), (constants, carries) = calls.programs(op), calls.scan_parts(op)
     hoisted = {each for value in op.inputs[:constants] for each in _expansion(graph, value, max_bytes) or ()}
     before = Graph.around(sorted(hoisted, key=graph.positions.__getitem__), op.inputs[:constants])
-    trip = body.applied([*before.results, *body.inputs[constants:]])
-    whole = Graph([*before.inputs, *body.inputs[constants:]], before.ops + trip.ops, trip.results)
+    iteration = body.applied([*before.results, *body.inputs[constants:]])
+    whole = Graph([*before.inputs, *body.inputs[constants:]], before.ops + iteration.ops, iteration.results)
 
     def scan(*flat: object) -> Sequence[object]:
         tiled = tile_graph(whole, max_bytes)

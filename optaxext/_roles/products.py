@@ -13,12 +13,12 @@ class Operand(NamedTuple):
 
     Attributes:
         summed: Those that the product sums over.
-        made: Those that the result has from this operand alone.
+        free: Those that the result has from this operand alone.
         batched: Those that count separate products.
     """
 
     summed: tuple[int, ...]
-    made: tuple[int, ...]
+    free: tuple[int, ...]
     batched: tuple[int, ...] = ()
 
 
@@ -33,17 +33,17 @@ def operand_of(op: Op, side: int) -> Operand:
         summed, batched = (tuple(axes[side]) for axes in numbers.dot_dimension_numbers)
         if side == 1:
             batched += tuple(numbers.rhs_group_dimensions)
-    made = tuple(axis for axis in range(len(op.inputs[side].shape)) if axis not in summed + batched)
-    return Operand(summed, made, batched)
+    free = tuple(axis for axis in range(len(op.inputs[side].shape)) if axis not in summed + batched)
+    return Operand(summed, free, batched)
 
 
 def in_result(view: View, op: Op, side: int) -> View:
     """Carries the `view` of one operand over to the product's result."""
     if op.name == "dot_general":
         return carried(view, op, side)
-    dims, made = [blurred((), size) for size in op.outputs[0].shape], operand_of(op, side).made
+    dims, free = [blurred((), size) for size in op.outputs[0].shape], operand_of(op, side).free
     places = [op.params["dimension_numbers"][2][1]] if op.name == "conv_general_dilated" else range(len(dims))
     if side == 1:  # the kernel
-        for old, new in zip(reversed(made), reversed(places), strict=False):
+        for old, new in zip(reversed(free), reversed(places), strict=False):
             dims[new] = view.dims[old]
     return view._replace(dims=tuple(dims))

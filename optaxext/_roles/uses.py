@@ -20,7 +20,8 @@ from optaxext._roles.views import MOVES, SLICES, View, carried, gathered, moved
 _ADDING = frozenset({"add", "add_any", "concatenate", "dynamic_update_slice", "select_n", "sub"})
 _REDUCING = frozenset({"argmax", "argmin", "reduce_max", "reduce_min", "reduce_prod", "reduce_sum"})
 _REPEATING = COPIES | {"broadcast_in_dim", "gather"}
-_SUMMED_PRODUCTS = 4  # a kernel and its adapters. A longer sum is a residual stream, which is no one's columns
+# A sum of so many products may be a kernel and three adapters. A longer one is taken for a residual stream.
+_SUMMED_PRODUCTS = 4
 
 Views = dict[Value, tuple[View, ...]]
 
@@ -63,7 +64,7 @@ class Use:
 
 @dataclasses.dataclass(frozen=True)
 class Piece:
-    """A slice of `source`, which holds a leaf or its product."""
+    """A slice of `source`, which holds a leaf or its product, with the leaf's index ranges before and after it."""
 
     source: Value
     value: Value
@@ -77,7 +78,7 @@ class Uses:
     Attributes:
         of: The uses of each leaf.
         pieces: The slices of each leaf, and of its products.
-        layers: The ops that apply a weight matrix, be it frozen.
+        layers: The ops that apply a weight matrix, even a frozen one.
         batched: The axes of weights that count separate products.
     """
 
@@ -87,14 +88,14 @@ class Uses:
         self.layers: set[Op] = set()
         self.batched: list[tuple[Value, int]] = []
         self._flat, self._params = flat, params
-        self._varying = flat.descendants(set(flat.graph.inputs) - set(params.values()))
-        self._activations: set[Value] = set()
+        self._from_data = flat.descendants(set(flat.graph.inputs) - set(params.values()))  # frozen weights too
+        self._activations: set[Value] = set()  # what comes after a product or a lookup
         self._weights: Views = {value: (View.whole(leaf, value.shape),) for leaf, value in params.items() if value.size}
         self._columns: Views = {}  # of the products that an activation comes from
         for op in flat.graph.ops:
             self._visit(op)
         for value in flat.graph.results:
-            self._end(value, Op("result", (value,), ()), Kind.REDUCED)
+            self._use_all(value, Op("result", (value,), ()), Kind.REDUCED)
 
     def _visit(self, op: Op) -> None:
         if not self._activations.isdisjoint(op.inputs):
@@ -109,7 +110,7 @@ class Uses:
                 self._follow_weight(view, op, place)
 
     def _follow_weight(self, view: View, op: Op, place: int) -> None:
-        is_indexed = op.name == "gather" or (op.name == "dynamic_slice" and op.outputs[0] in self._varying)
+        is_indexed = op.name == "gather" or (op.name == "dynamic_slice" and op.outputs[0] in self._from_data)
         if is_indexed and place == 0:
             self._index(view, op)
         elif op.name in ELEMENTWISE or op.name in ("concatenate", "dynamic_update_slice"):
@@ -136,7 +137,8 @@ class Uses:
         """A weight stays one when it is masked, rescaled or joined to others, but not when it meets an activation."""
         own, result = op.inputs[place], op.outputs[0]
         arrays = [value for value in op.inputs if value.size > 1 and value is not own]
-        is_mixed = is_carry(op) or any(value in self._varying and value not in self._weights for value in arrays)
+        # Mixed with data, as with a mask or a frozen base, it may stay a weight. Applied to activations, it is used.
+        is_mixed = is_carry(op) or any(value in self._from_data and value not in self._weights for value in arrays)
         is_applied = any(
             value in self._activations and value not in self._weights for value in arrays if value.size >= own.size
         )
@@ -153,16 +155,19 @@ class Uses:
 
     def _is_bias(self, view: View, op: Op) -> bool:
         """Whether it is added along the columns of a product alone."""
-        spanned = [at for at, dim in enumerate(view.dims) if any(own.axes and own.size > 1 for own in dim)]
-        products = [own for value in op.inputs for own in self._columns.get(value, ())]
-        products += [own for value in op.inputs for own in self._weights.get(value, ()) if own.summed]
-        return any(len(own.dims) == len(view.dims) and all(own.axes([at]) for at in spanned) for own in products)
+        spanned = [at for at in range(len(view.dims)) if _spans_leaf(view, [at])]
+        kernels: list[View] = []
+        for value in op.inputs:
+            kernels += self._columns.get(value, ())
+            kernels += [merged for merged in self._weights.get(value, ()) if merged.summed]
+        same_rank = [kernel for kernel in kernels if len(kernel.dims) == len(view.dims)]
+        return any(all(kernel.axes([at]) for at in spanned) for kernel in same_rank)
 
     def _index(self, view: View, op: Op) -> None:
         """Follows a weight through a gather or a dynamic slice. That is a lookup if data chooses, or if rows repeat."""
         shape, sizes = op.inputs[0].shape, op.params["slice_sizes"]
         indexed = [at for at, size in enumerate(sizes) if size == 1 < shape[at]]
-        is_data = not self._varying.isdisjoint(op.inputs[1:])
+        is_data = not self._from_data.isdisjoint(op.inputs[1:])
         if op.name == "gather":
             indexed = [at for at in indexed if at not in op.params["dimension_numbers"].operand_batching_dims]
             new = gathered(view, op, reordered=indexed[0] if len(indexed) == 1 and not is_data else None)
@@ -187,14 +192,15 @@ class Uses:
             return
         side = 0 if left > right else 1
         weight, other, operand = op.inputs[side], op.inputs[1 - side], operand_of(op, side)
+        # A leaf on the input's side of a real product stands where embedded tokens would, as a learned prompt does.
         kind = Kind.TABLE if operand.summed else Kind.SCALING
-        self._end(other, op, kind)
+        self._use_all(other, op, kind)
         if kind is Kind.SCALING or max(left, right) is _Likeness.NO_LEAF:
-            self._end(weight, op, kind)
+            self._use_all(weight, op, kind)
             if operand.summed and (self._is_frozen(op, 0) or self._is_frozen(op, 1)):
                 self.layers.add(op)
         elif self._is_one_hot(other) or self._is_resampled(op, side):
-            for view in self._weights[weight]:
+            for view in self._weights[weight]:  # both pick a table's rows, and so count as a lookup by data
                 self._look_up(in_result(view, op, side), op, view.axes(operand.summed), is_data=True)
             return
         elif self._are_learned_queries(op, side):
@@ -216,12 +222,12 @@ class Uses:
         if not views or (op.name != "dot_general" and side == 0):
             return _Likeness.NO_LEAF
         is_input = any(view.looked_up or view.is_mixed or view.is_broadcast for view in views)
-        return _Likeness.INPUT if is_input or not operand_of(op, side).made else _Likeness.WEIGHT
+        return _Likeness.INPUT if is_input or not operand_of(op, side).free else _Likeness.WEIGHT
 
     def _is_resampled(self, op: Op, side: int) -> bool:
         """Whether a fixed matrix interpolates a table of shape (1, *positions, width), as for another image size."""
         other, summed = op.inputs[1 - side], operand_of(op, side).summed
-        if op.name != "dot_general" or other in self._varying or other in self._activations or other in self._weights:
+        if op.name != "dot_general" or other in self._from_data or other in self._activations or other in self._weights:
             return False
         for view in self._weights[op.inputs[side]]:
             shape = self._params[view.leaf].shape
@@ -230,17 +236,24 @@ class Uses:
         return True
 
     def _are_learned_queries(self, op: Op, side: int) -> bool:
-        """Whether an operand is a table times a kernel. It is no merged weight, since only the kernel has its heads."""
+        """Whether an operand is a table of queries times their projection, as in a Perceiver.
+
+        `einsum("qd,dhk->qhk", table, kernel)` looks like LoRA's merged pair. But in the product with the keys, `op`,
+        the heads `h` and the summed `k` both come from the kernel, and neither comes from the table.
+        """
         views, operand = self._weights[op.inputs[side]], operand_of(op, side)
-        kinds = {(_is_long(view, operand.batched), _is_long(view, operand.summed)) for view in views if view.summed}
-        return kinds == {(True, True), (False, False)}
+        found = {
+            (_spans_leaf(view, operand.batched), _spans_leaf(view, operand.summed)) for view in views if view.summed
+        }
+        kernel, table = (True, True), (False, False)
+        return found == {kernel, table}
 
     def _project_queries(self, op: Op, side: int) -> None:
         self.layers.add(op)
         for view in self._weights[op.inputs[side]]:
             if not view.summed:
                 self._use(view, op, Kind.SCALING)
-            elif _is_long(view, operand_of(op, side).batched):
+            elif _spans_leaf(view, operand_of(op, side).batched):
                 self._record(view, op, Kind.PRODUCT, view.summed, view.axes() - view.summed)
             else:
                 self._record(view, op, Kind.LOOKUP, view.axes() - view.summed, view.summed)
@@ -248,17 +261,17 @@ class Uses:
     def _multiply(self, view: View, op: Op, side: int) -> None:
         """Records a leaf's use as the weight of a product, whose summed axes are its rows."""
         operand, weight = operand_of(op, side), op.inputs[side]
-        rows, cols = view.axes(operand.summed) - view.looked_up, view.axes(operand.made) - view.looked_up
+        rows, cols = view.axes(operand.summed) - view.looked_up, view.axes(operand.free) - view.looked_up
         if view.looked_up and not (rows and cols):
             self._use(view, op, Kind.LOOKUP)
             return
         if op.name == "conv_general_dilated" and len(cols) > 1:  # vmap folds its axis into the features
-            cols = frozenset(view.dims[operand.made[0]][-1].axes)
-        if not rows and not cols:  # between two other weights
+            cols = frozenset(view.dims[operand.free[0]][-1].axes)
+        if not rows and not cols:  # B in x @ (A @ B @ C), both of whose axes were summed with other weights
             rows, cols = frozenset(sorted(view.summed)[:1]), frozenset(sorted(view.summed)[1:])
-        if not rows:  # one of a merged pair, whose other side was summed with its partner
+        if not rows:  # B in x @ (A @ B), whose rows were summed with A
             rows = view.summed
-        elif not cols:
+        elif not cols:  # A in the same product
             cols = view.summed
         is_single = op.inputs[1 - side].size <= math.prod(weight.shape[at] for at in operand.summed)
         kind = Kind.PRODUCT if rows and cols and not is_single else Kind.VECTOR_PRODUCT
@@ -275,7 +288,7 @@ class Uses:
             return False
         summed = operand_of(op, 1 - side).summed
         mixes_features = other not in self._columns or any(view.axes(summed) for view in self._columns[other])
-        return mixes_features and math.prod(own.shape[at] for at in operand.made) > 1
+        return mixes_features and math.prod(own.shape[at] for at in operand.free) > 1
 
     def _is_one_hot(self, value: Value) -> bool:
         def origin(value: Value) -> Op | None:
@@ -301,7 +314,7 @@ class Uses:
             if 0 < len(views) <= _SUMMED_PRODUCTS and all(value in self._columns for value in whole):
                 self._columns[op.outputs[0]] = views
 
-    def _end(self, value: Value, op: Op, kind: Kind) -> None:
+    def _use_all(self, value: Value, op: Op, kind: Kind) -> None:
         """Records a use of each leaf that `value` holds."""
         for view in self._weights.get(value, ()):
             self._use(view, op, kind)
@@ -326,7 +339,8 @@ class Uses:
         self.of[view.leaf].append(Use(kind, op, rows, cols, stack, scans_rows))
 
 
-def _is_long(view: View, dims: Sequence[int]) -> bool:
+def _spans_leaf(view: View, dims: Sequence[int]) -> bool:
+    """Whether these axes of the array hold an axis of the leaf that is longer than 1."""
     return any(factor.axes and factor.size > 1 for dim in dims for factor in view.dims[dim])
 
 

@@ -1,6 +1,7 @@
 """What a step would hold and how long it would take under some measures, found without compiling it.
 
-Only the forward and backward pass are traced, which is the quicker half of the step and the one that measures change.
+Measures are the means by which a plan saves memory, such as remat and tiles (`_plan/measures.py`). For each candidate,
+only the forward and backward pass are traced, which is the quicker half of the step and the one that measures change.
 """
 
 import collections
@@ -38,9 +39,10 @@ from optaxext._step.reasons import Late, Reason
 from optaxext._step.tracing import Call
 from optaxext._step.whole_step import gradient_exchange, prices_for, shard_bytes, step_peak, step_seconds
 
+# These three are chosen, not measured.
 _REMAT_SURCHARGE = 1.03  # its barriers keep XLA from fusing, so a model as written wins a tie
 _FEW_LAYERS = 4  # weights that are no larger than the inputs of so many layers count as small
-_STACK_PASSES = 3  # a scan copies a kept value into its stack and out again, and XLA fuses some of that
+_STACK_PASSES = 3  # copies into a scan's stack and out of it are two reads and two writes, of which XLA fuses one
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,62 +93,67 @@ class Estimates:
 
         peak = step_peak(closed, call).nbytes
         estimates._known[PLAIN] = Estimate(peak, step_seconds(closed, call, peak))
-        seconds = step_seconds(closed, call, 0) - estimates._seconds(estimates._required(PLAIN))
+        seconds = step_seconds(closed, call, 0) - estimates._seconds(estimates._model_or_trace(PLAIN))
         flops = sum(map(product_flops, calls.graph_of(closed).ops)) - estimates.plain_flops()
         estimates.plain = dataclasses.replace(estimates.plain, optimizer_seconds=seconds, optimizer_flops=flops)
         return estimates
 
     def plain_flops(self) -> int:
         """Returns the arithmetic of the plain step's matrix products."""
-        model = self._required(PLAIN)
+        model = self._model_or_trace(PLAIN)
         if any(op.name == calls.TILES for op in model.ops):  # the user's `tile`, whose products only a trace shows
             model = Graph.of(model.jaxpr())
         return self.plain.optimizer_flops + sum(map(product_flops, model.ops))
 
     def of(self, measures: Measures) -> Estimate | None:
         if measures not in self._known:
-            model = self._required(PLAIN) if measures == PLAIN else self.model(measures)
+            model = self._model_or_trace(PLAIN) if measures == PLAIN else self.model(measures)
             self._known[measures] = None if model is None else self._estimate(measures, model)
         return self._known[measures]
 
     def least_bytes(self, measures: Measures) -> float:
-        """The gradients that wait, or else what the forward pass leaves to the backward one and a tile or two."""
-        count = measures.slices.count if measures.slices else 1
-        late = [leaf for leaf in self._leaves if measures.slices or not self._steps_early(leaf, measures)]
-        gradients = sum(self._leaf_bytes[leaf] for leaf in late)
-        if (whole := self.model(_whole(measures))) is None:
+        """Returns a lower bound on the temporaries, without tiling or slicing the model."""
+        if (whole := self.model(_without_tiles_or_slices(measures))) is None:
             return math.inf
-        tile = min(measures.tile_bytes or math.inf, self.outline.largest_bytes / count)
-        if measures.remat is None and tile < self.outline.activation_bytes / count:
+        slices = measures.slices.count if measures.slices else 1
+        tile = min(measures.tile_bytes or math.inf, self.outline.largest_bytes / slices)
+        if measures.remat is None and tile < self.outline.activation_bytes / slices:
             # Such tiles would recompute whole layers, unless one loop of them holds the forward and the backward pass.
+            # That loop has one tile's gradients beside their sum.
             has_loops = any(op.name in ("scan", "while") for op in whole.ops)
             return math.inf if has_loops else 2 * sum(self._leaf_bytes.values())
+
         if whole not in self._stored:
             self._stored[whole] = list(_stored_sizes(whole))
-        untiled = (measures.tile_bytes or math.inf) * count
-        residuals = sum(nbytes for nbytes, layers in self._stored[whole] if nbytes <= layers * untiled) / count
-        return gradients + residuals + tile if measures.slices else max(gradients, residuals + tile)
+        largest_untiled = (measures.tile_bytes or math.inf) * slices
+        residuals = sum(nbytes for nbytes, layers in self._stored[whole] if nbytes <= layers * largest_untiled) / slices
+        gradients = sum(nbytes for leaf, nbytes in self._leaf_bytes.items() if not self._steps_early(leaf, measures))
+        if measures.slices:  # the gradients' sum lives through each slice's forward pass
+            return gradients + residuals + tile
+        return max(gradients, residuals + tile)  # the residuals may be gone when the gradients are complete
 
     def least_seconds(self, measures: Measures) -> float:
-        if measures.remat is Keep.ALL and measures.slices is None:
-            return 0.0
+        """Returns a lower bound on the time, from the estimate of a simpler plan."""
+        if measures.remat is Keep.ALL_INPUTS and measures.slices is None:
+            return 0.0  # no plan is simpler, and with enough kept this one may beat the plain step
         if measures.remat is None:
-            return self.plain.optimizer_seconds + self._seconds(self._required(PLAIN))
-        once = self.of(dataclasses.replace(_whole(measures), remat=Keep.ALL, second_pass=measures.second_pass))
-        if once is None:
+            return self.plain.optimizer_seconds + self._seconds(self._model_or_trace(PLAIN))
+        simpler = Measures(Keep.ALL_INPUTS, second_pass=measures.second_pass, fuses_attention=measures.fuses_attention)
+        if (estimate := self.of(simpler)) is None:
             return 0.0
-        products = sum(item.seconds for item in once.values)
-        seconds = once.seconds - self.prices.seconds(Work(), once.peak_bytes)
-        if measures.slices is not None:
-            return seconds - products
+        seconds = estimate.seconds - estimate.allocation_seconds
+        recomputing = sum(item.seconds for item in estimate.values)
+        if measures.slices is not None:  # they may leave enough memory to recompute nothing
+            return seconds - recomputing
         # Nested remat runs the layers' products once more, and offloading is taken to cost as much.
-        return seconds + products - max((own.seconds for own in once.gradients), default=0)
+        saved_by_kept_gradients = max((kept.seconds for kept in estimate.gradients), default=0)
+        return seconds + recomputing - saved_by_kept_gradients
 
     @functools.cached_property
     def outline(self) -> Outline:
-        plain, call = self._required(PLAIN), self._call
+        plain, call = self._model_or_trace(PLAIN), self._call
         products = [each for op in plain.ops for each in calls.nested_ops(op) if each.name in calls.PRODUCTS]
-        # A result with the size of a weight is that weight's gradient.
+        # A result with a weight's shape is taken for its gradient. A mistake here only changes which tiles are offered.
         leaves = [jax.typeof(leaf) for leaf in jax.tree.leaves(call.params)]
         shapes = {tuple(sorted(leaf.shape[first:])) for leaf in leaves for first in (0, 1)}
         results = [op.outputs[0] for op in products]
@@ -170,21 +177,25 @@ class Estimates:
         )
 
     def model(self, measures: Measures) -> Graph | None:
-        """The forward and backward pass under `measures`, keeping nothing, or None if they cannot be taken."""
+        """Returns the forward and backward pass under `measures.base`, or None if the model rules those out."""
         key = dataclasses.replace(measures.base, second_pass=False)
         if key not in self._models:
             self._models[key] = self._prepared(key)
         return self._models[key]
 
     def keepable(self, measures: Measures) -> Sequence[tuple[Keepable, int]]:
-        """The values that remat computes again, each with the number of iterations of the loops around it."""
-        model = self.model(_whole(measures)) if measures.remat in (Keep.ALL, Keep.ON_HOST) else None
+        """Lists the values that remat computes again, each with the number of iterations of the loops around it."""
+        model = (
+            self.model(_without_tiles_or_slices(measures))
+            if measures.remat in (Keep.ALL_INPUTS, Keep.ON_HOST)
+            else None
+        )
         return [] if model is None else [pair for op in _backward_ops(model) for pair in labels_in(op)]
 
     def _can_slice(self, slices: Slices) -> bool:
-        return slices.count > 1 and self.model(Measures(Keep.ALL, slices=slices)) is not None
+        return slices.count > 1 and self.model(Measures(Keep.ALL_INPUTS, slices=slices)) is not None
 
-    def _required(self, measures: Measures) -> Graph:
+    def _model_or_trace(self, measures: Measures) -> Graph:
         return self.model(measures) or without_calls(self._trace(measures))
 
     def _trace(self, measures: Measures) -> Graph:
@@ -223,29 +234,34 @@ class Estimates:
                 skippable = self._kept_gradients(model, backward, list(gradients.values()))
             profile = [peak] * len(profile)
         seconds = (self.plain.optimizer_seconds + seconds) * (_REMAT_SURCHARGE if measures.remat else 1)
-        allocation = self.prices.seconds(Work(), peak)
+        allocation = self.prices.allocation_seconds(peak)
         items = self._items(measures, model, profile)
         return Estimate(max(1, peak), seconds + allocation, items, skippable, allocation)
 
     def _items(self, measures: Measures, model: Graph, profile: Sequence[int]) -> list[Item]:
-        """A kept value lives until the place where it would have been computed again."""
-        highest, count = [0, *itertools.accumulate(profile, max)], measures.slices.count if measures.slices else 1
-        beside: dict[str, int] = {}
+        """Prices the values that remat could keep. `profile` has the bytes that are alive at each op."""
+        slices = measures.slices.count if measures.slices else 1
+        # A kept value lives until the op that would have computed it again, so it adds to the peak up to there.
+        peak_so_far = [0, *itertools.accumulate(profile, max)]
+        peak_while_alive: dict[str, int] = {}
         for at, op in enumerate(model.ops):
-            beside |= {label.name: highest[at + 1] for label, _ in labels_in(op)}
+            peak_while_alive |= {label.name: peak_so_far[at + 1] for label, _ in labels_in(op)}
+
         items: dict[str, Item] = {}
         for label, iterations in self.keepable(measures):
-            if label.nbytes / count > (measures.tile_bytes or math.inf):  # what is made of it could not be tiled
+            if label.nbytes / slices > (measures.tile_bytes or math.inf):  # what is made of it could not be tiled
                 continue
             nbytes = label.nbytes * iterations
             copies = Work(moved_bytes=_STACK_PASSES * nbytes if iterations > 1 else 0)
-            seconds = self.prices.seconds(label.work.times(iterations)) - self.prices.seconds(copies, nbytes / count)
-            known = items.get(label.name, Item(label.name, 0, 0.0, beside.get(label.name, highest[-1])))
-            items[label.name] = known._replace(nbytes=known.nbytes + nbytes // count, seconds=known.seconds + seconds)
+            seconds = self.prices.seconds(label.work.times(iterations)) - self.prices.seconds(copies, nbytes / slices)
+            beside = peak_while_alive.get(label.name, peak_so_far[-1])
+            known = items.get(label.name, Item(label.name, nbytes=0, seconds=0.0, beside_bytes=beside))
+            items[label.name] = known._replace(nbytes=known.nbytes + nbytes // slices, seconds=known.seconds + seconds)
         lengths = splittable(model) if items else {}
         return [item._replace(layers=lengths.get(name, 1)) for name, item in items.items() if item.seconds > 0]
 
     def _kept_gradients(self, model: Graph, backward: Sequence[Op], gradients: Sequence[Value]) -> list[KeptGradients]:
+        """Prices each place at which a second pass could end, if the first kept the gradients beyond it."""
         before = [0.0, *itertools.accumulate(self._seconds(model, [op]) for op in backward)]
         places, options = {op: at for at, op in enumerate(backward)}, []
         for skipped in find_skippable(model, backward, gradients):
@@ -255,11 +271,12 @@ class Estimates:
                 seconds += self._seconds(model, [skipped.scan]) * skipped.layers / skipped.scan.params["length"]
             options.append(KeptGradients(skipped.nbytes, seconds))
         most = max((option.seconds for option in options), default=0)
-        return [
-            KeptGradients(own.nbytes, own.seconds - self.prices.seconds(Work(), own.nbytes), own.seconds / most)
-            for own in options
-            if own.seconds > 0
-        ]
+        worthwhile = []
+        for option in options:
+            if option.seconds > 0:
+                saved = option.seconds - self.prices.allocation_seconds(option.nbytes)
+                worthwhile.append(KeptGradients(option.nbytes, saved, share=option.seconds / most))
+        return worthwhile
 
     def _seconds(self, model: Graph, ops: Sequence[Op] | None = None) -> float:
         if model not in self._works:
@@ -278,12 +295,13 @@ class Estimates:
 
 
 def argument_bytes(call: Call) -> int:
-    """What a step holds whatever its plan, but for the arrays that its loss closes over."""
-    stored = sum(map(shard_bytes, jax.tree.leaves((call.params, call.state))))
-    return sum(map(shard_bytes, jax.tree.leaves(call.traced[2:]))) + stored * (1 if call.options.donate else 2)
+    """Returns what a step holds whatever its plan, but for the arrays that its loss closes over."""
+    params, state, *others = call.traced
+    stored = sum(map(shard_bytes, jax.tree.leaves((params, state))))
+    return sum(map(shard_bytes, jax.tree.leaves(others))) + stored * (1 if call.options.donate else 2)
 
 
-def _whole(measures: Measures) -> Measures:
+def _without_tiles_or_slices(measures: Measures) -> Measures:
     return Measures(measures.remat, fuses_attention=measures.fuses_attention)
 
 
@@ -293,12 +311,12 @@ def _activation_bytes(sizes: collections.Counter[int]) -> int:
 
 
 def _backward_ops(model: Graph) -> list[Op]:
-    seeded = model.descendants(model.inputs[-1:])
+    seeded = model.descendants(model.inputs[-1:])  # the last input is the loss's cotangent
     return [op for op in model.ops if not seeded.isdisjoint(op.outputs)]
 
 
 def _residuals(model: Graph) -> list[Value]:
-    """What the backward pass reads of the forward one."""
+    """Lists what the backward pass reads of the forward one."""
     backward = dict.fromkeys(_backward_ops(model))
     read = dict.fromkeys(value for op in backward for value in op.inputs)
     return [value for value in read if value in model.producers and model.producers[value] not in backward]

@@ -70,7 +70,7 @@ def _nan_if_nonfinite(gradient: jax.Array, is_loss_finite: jax.Array) -> jax.Arr
 
 
 def _nan_in_place(gradient: jax.Array, is_loss_finite: jax.Array) -> jax.Array:
-    """XLA:CPU would store the select for the optimizer's reductions. A loop of no trips costs nothing."""
+    """XLA:CPU would store the select for the optimizer's reductions. A loop of no iterations costs nothing."""
     if is_loss_finite.ndim or gradient.size < LEAST_STORED:
         return _nan_if_nonfinite(gradient, is_loss_finite)
     return overwrite_if(~(is_loss_finite & is_finite(gradient)), lambda own: own * jnp.nan, gradient)

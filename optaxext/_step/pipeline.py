@@ -20,7 +20,7 @@ from optaxext._rewrite.kept_gradients import choose_skipped
 from optaxext._rewrite.loops import Region
 from optaxext._rewrite.remat import Keep
 from optaxext._rewrite.second_pass import repeat_backward, schedule_passes
-from optaxext._rewrite.sinking import sink_updates
+from optaxext._rewrite.sinking import Sunk, sink_updates
 from optaxext._rewrite.split_scans import split_scans
 from optaxext._rewrite.xla.cpu_products import with_fast_products
 from optaxext._rewrite.xla.loop_barriers import without_needless_barriers
@@ -43,7 +43,17 @@ LAST_PASSES: dict[str, Sequence[Callable[[Graph], Graph]]] = {
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Outcome:
-    """A leaf that does not move is neither `in_backward` nor `after_backward`. `stuck` are the late stacks."""
+    """What the rewriting made of a step, for the report and the planner.
+
+    Attributes:
+        in_backward: The leaves that step early, as soon as their gradients exist.
+        after_backward: Those that step late, with the reasons. A frozen leaf is in neither, unless the step was left
+            as it is written, and so was never analysed.
+        stuck: The late leaves for which `in_backward=True` raises: stacks of layers, or all if the rewriting failed.
+        backward_passes: How often the backward pass runs.
+        failure: The warning to give if a pass raised.
+        attention: The places at which attention was found.
+    """
 
     in_backward: tuple[str, ...]
     after_backward: dict[str, Reason]
@@ -94,7 +104,7 @@ def _run_rewritten(call: Call, halves: Halves, measures: Measures) -> tuple[list
 
 
 def _rewritten(call: Call, halves: Halves, measures: Measures) -> tuple[Graph | None, Outcome]:
-    """The rewritten step, or None if the plain one is as good."""
+    """Returns the rewritten step, or None if the plain one is as good."""
     if effects := (halves.model.effects | halves.optimizer.effects) - versions.UNORDERED:
         is_ordered = all(kind.startswith("Ordered") for kind in effects)
         return None, _given_up(halves, Late.ORDERED_EFFECT if is_ordered else Late.OTHER_EFFECT)
@@ -150,7 +160,8 @@ class _Inputs:
     @classmethod
     def of(cls, call: Call, halves: Halves, model: Graph) -> "_Inputs":
         positions, count = call.leaf_positions, len(jax.tree.leaves(call.params))
-        stored, inputs = count + len(jax.tree.leaves(call.state)), halves.model.inputs[:-1]
+        stored = count + len(jax.tree.leaves(call.state))
+        *inputs, _loss_cotangent = halves.model.inputs
         params = {leaf: inputs[at] for leaf, at in positions.items()}
         constants = [value for op in model.ops for value in op.inputs if value.constant is not None and value.size > 1]
         data = [*inputs[stored:], *constants]
@@ -167,7 +178,7 @@ class _Step:
         flow: Which of its values are made from which gradients.
         trained: The leaves that a gradient moves.
         scheduled: The leaves that the optimizer writes.
-        gated: The leaves whose gradients go to a buffer, as under `accumulate`.
+        accumulated: The leaves whose gradients go to a buffer, as under `accumulate`.
         late: The leaves that must wait for the end of the backward pass, with the reasons.
         backward_passes: How often the backward pass runs.
     """
@@ -176,7 +187,7 @@ class _Step:
     flow: GradientFlow
     trained: Sequence[str]
     scheduled: Collection[str]
-    gated: Collection[str]
+    accumulated: Collection[str]
     late: Mapping[str, Reason]
     backward_passes: int
 
@@ -186,62 +197,71 @@ def _scheduled(graph: Graph, inputs: _Inputs, may_repeat: bool, kept_bytes: int)
     flow = GradientFlow.of(graph, inputs.state, inputs.stacks)
     results = {leaf: graph.results[at] for leaf, at in inputs.positions.items()}
     schedule = schedule_passes(graph, flow, inputs.stacks, inputs.stored, results)
-    gated = {leaf for value in flow.buffers for leaf in flow.owners[value]}
+    accumulated = {leaf for value in flow.buffers for leaf in flow.owners[value]}
     trained = []
     for leaf, result in results.items():
         # A frozen leaf's gradient may serve a global norm, and yet not reach the leaf.
+        # The flow does not follow single numbers, so a scalar leaf counts as reached.
         is_reached = inputs.params[leaf].size < 2 or leaf in flow.owners.get(result, ())
-        if leaf in schedule.leaves and (leaf in gated or is_reached):
+        if leaf in schedule.leaves and (leaf in accumulated or is_reached):
             trained.append(leaf)
 
     late, passes = _summed_together(graph, inputs.params), 1
-    waiting = [leaf for leaf in trained if schedule.leaves[leaf]]
+    waiting = [leaf for leaf in trained if schedule.leaves[leaf] > 0]  # for a pass after the first
     repeated = (op for op in graph.ops if op in schedule.ops or flow.pass_of(op) is not None)
     if not may_repeat:
         late |= dict.fromkeys(waiting, Late.GLOBAL_REDUCTION)
     elif any(op.effects - {versions.DEBUG} for op in repeated):
         late |= dict.fromkeys(waiting, Late.NOT_REPEATABLE)
-    elif any(schedule.ops.values()):
+    elif any(index > 0 for index in schedule.ops.values()):
         gradients = {op.leaf: op.inputs[0] for op in graph.ops if op.leaf is not None}
         backward = [op for op in graph.ops if flow.pass_of(op) is not None]
         skipped = choose_skipped(graph, backward, list(gradients.values()), kept_bytes)
         late |= {leaf: Late.KEPT for leaf in waiting if gradients[leaf] in skipped.gradients}
         graph = observed("repeat the backward pass", repeat_backward(graph, flow, schedule, skipped))
         flow, passes = GradientFlow.of(graph, inputs.state, inputs.stacks), 1 + max(schedule.ops.values())
-    return _Step(graph, flow, trained, schedule.leaves, gated, late, passes)
+    return _Step(graph, flow, trained, schedule.leaves, accumulated, late, passes)
 
 
 def _stepped_early(step: _Step, inputs: _Inputs, has_remat: bool) -> _Step:
     """Moves the updates of stacks into their loops, and each other leaf's to where its gradient is complete."""
-    donations, free = find_donations(step.graph, len(inputs.stored), step.flow), set(step.scheduled) - set(step.late)
+    donations = find_donations(step.graph, len(inputs.stored), step.flow)
+    may_step_early = set(step.scheduled) - set(step.late)
     targets = {new: None if old is None else Region(old) for new, old in donations.items()}
-    sunk = sink_updates(step.graph, free & set(inputs.stacks), set(inputs.params.values()), inputs.data, targets)
-    whole = _whole_gradients(step.graph, observed("sink the updates", sunk.graph), step.flow)
+    stacks = may_step_early & set(inputs.stacks)
+    sunk = sink_updates(step.graph, stacks, set(inputs.params.values()), inputs.data, targets)
+    observed("sink the updates", sunk.graph)
+    late = {**step.late, **_late_stacks(step, inputs, sunk, stacks)}
 
-    late = dict(step.late)
+    ordered, gradients_only = [], []
+    for update in find_updates(sunk.graph, step.flow):
+        if update.leaf in inputs.stacks:
+            continue
+        if update.leaf in may_step_early and update.is_separate(donations):
+            ordered.append(update)
+        elif update.leaf in may_step_early:
+            late[update.leaf] = Late.WITH_OTHERS
+        elif has_remat and step.late.get(update.leaf) is Late.GLOBAL_REDUCTION:
+            # XLA:CPU would compute this gradient last of all, and hold every recomputed layer until then.
+            gradients_only.append(dataclasses.replace(update, exits=[update.gradient]))
+    ordered = [update for update in ordered if update.leaf not in late] + gradients_only
+    graph = observed("order the updates", order_updates(sunk.graph, step.flow, ordered, inputs.params, donations))
+    return dataclasses.replace(step, graph=after_written_weights(graph), late=late)
+
+
+def _late_stacks(step: _Step, inputs: _Inputs, sunk: Sunk, tried: Collection[str]) -> dict[str, Reason]:
+    """Finds the stacks that do not step in their loops, after `sink_updates` has `tried` to move some there."""
+    whole, late = _whole_gradients(step.graph, sunk.graph, step.flow), dict[str, Reason]()
     for leaf in step.trained:
-        if leaf not in inputs.stacks or late.get(leaf) is Late.NOT_REPEATABLE:
+        if leaf not in inputs.stacks or step.late.get(leaf) is Late.NOT_REPEATABLE:
             continue
         stack = inputs.stacks[leaf]
-        is_stepped = step.graph.results[inputs.positions[leaf]] in sunk.values or leaf in step.gated
-        is_reachable = stack.access is Access.SCANNED and not stack.hidden_in
-        if not is_reachable or (leaf in free and (not is_stepped or leaf in sunk.obstacles or leaf in whole)):
+        has_open_loop = stack.access is Access.SCANNED and stack.hidden_in is None
+        steps_in_loop = step.graph.results[inputs.positions[leaf]] in sunk.values or leaf in step.accumulated
+        has_failed = leaf in tried and (not steps_in_loop or leaf in sunk.obstacles or leaf in whole)
+        if not has_open_loop or has_failed:
             late[leaf] = WholeStack(leaf, stack, sunk.obstacles.get(leaf), leaf in whole)
-
-    separate, awaited = [], []
-    for update in find_updates(sunk.graph, step.flow):
-        is_held = step.late.get(update.leaf) is Late.GLOBAL_REDUCTION and update.leaf not in inputs.stacks
-        if has_remat and is_held:  # XLA:CPU would put its product last, and hold every recomputed layer until then
-            awaited.append(dataclasses.replace(update, exits=[update.gradient]))
-        if update.leaf not in free or update.leaf in inputs.stacks:
-            continue
-        if update.is_separate(donations):
-            separate.append(update)
-        else:
-            late[update.leaf] = Late.WITH_OTHERS
-    separate = [update for update in separate if update.leaf not in late] + awaited
-    graph = observed("order the updates", order_updates(sunk.graph, step.flow, separate, inputs.params, donations))
-    return dataclasses.replace(step, graph=after_written_weights(graph), late=late)
+    return late
 
 
 def _given_up(halves: Halves, reason: Reason) -> Outcome:
@@ -249,8 +269,9 @@ def _given_up(halves: Halves, reason: Reason) -> Outcome:
 
 
 def _differentiated(stacks: Mapping[str, Stack], model: Graph, halves: Halves) -> dict[str, Stack]:
-    """Without the leaves that are scanned only for a metric, so that no loop returns a part of their gradient."""
-    backward, stacked = model.descendants(model.inputs[-1:]), set[Value]()
+    """Drops the stacks that are scanned only for a metric, of whose gradient no loop returns a part."""
+    loss_cotangent = model.inputs[-1]
+    backward, stacked = model.descendants([loss_cotangent]), set[Value]()
     for op in model.ops:
         if op.name == "scan":
             stacked.update(backward.intersection(calls.stacked_outputs(op)))
@@ -269,38 +290,51 @@ def _differentiated(stacks: Mapping[str, Stack], model: Graph, halves: Halves) -
 
 
 def _summed_together(graph: Graph, params: Mapping[str, Value]) -> dict[str, Reason]:
-    """The leaves whose gradients all come out of one loop or branch, if those are most of the model."""
+    """Finds the leaves whose gradients all come out of one loop or branch, and so exist at once.
+
+    That counts only for several matrices that are most of the model. A tiled head, say, still steps early enough.
+    """
     groups: dict[Op, list[str]] = {}
-    for marker in (op for op in graph.ops if op.leaf is not None):
-        source, value = marker, marker.inputs[0]
-        while source.name in COPIES | ELEMENTWISE and (
-            arrays := [v for v in source.inputs if v.size == value.size and v in graph.producers]
-        ):
-            source, value = graph.producers[arrays[0]], arrays[0]
-        if source.name in ("cond", "shard_map", "while", calls.TILES) or (
-            source.name == "scan" and value not in calls.stacked_outputs(source)
-        ):
-            groups.setdefault(source, []).append(str(marker.leaf))
-    half = sum(value.nbytes for value in params.values()) / 2
-    return {
-        leaf: SummedIn(op.name)
-        for op, leaves in groups.items()
-        if sum(len(params[leaf].shape) > 1 for leaf in leaves) > 1
-        and sum(params[leaf].nbytes for leaf in leaves) > half
-        for leaf in leaves
-    }
+    for marker in graph.ops:
+        if marker.leaf is None:
+            continue
+        source, value = _source_of(graph, marker)
+        is_summed_by_scan = source.name == "scan" and value not in calls.stacked_outputs(source)
+        if is_summed_by_scan or source.name in ("cond", "shard_map", "while", calls.TILES):
+            groups.setdefault(source, []).append(marker.leaf)
+
+    late, all_bytes = dict[str, Reason](), sum(value.nbytes for value in params.values())
+    for op, leaves in groups.items():
+        matrices = sum(len(params[leaf].shape) > 1 for leaf in leaves)
+        if matrices > 1 and sum(params[leaf].nbytes for leaf in leaves) > all_bytes / 2:
+            late |= dict.fromkeys(leaves, SummedIn(op.name))
+    return late
+
+
+def _source_of(graph: Graph, marker: Op) -> tuple[Op, Value]:
+    """Follows a gradient back through copies and elementwise work, to an op that makes it and that op's result."""
+    source, value = marker, marker.inputs[0]
+    while source.name in COPIES | ELEMENTWISE:
+        arrays = [operand for operand in source.inputs if operand.size == value.size and operand in graph.producers]
+        if not arrays:
+            break
+        source, value = graph.producers[arrays[0]], arrays[0]
+    return source, value
 
 
 def _whole_gradients(before: Graph, after: Graph, flow: GradientFlow) -> set[str]:
-    """The leaves of which a gradient, or a term of its size, still exists `after` the loops were rewritten."""
-    sizes: dict[Value, dict[str, int]] = {}
+    """Finds the leaves of which a gradient, or a term of its size, still exists `after` the loops were rewritten."""
+    # Goes back from each gradient's mark as far as a scan, and notes for each value the leaves whose term it is.
+    terms: dict[Value, dict[str, int]] = {}  # with each leaf's size
     for op in reversed(before.ops):
-        own = {op.leaf: op.outputs[0].size} if op.leaf is not None else {}
+        leaves = {op.leaf: op.outputs[0].size} if op.leaf is not None else {}
         if op.name != "scan":
-            own |= {leaf: size for value in op.outputs for leaf, size in sizes.get(value, {}).items()}
-        for value in (value for value in op.inputs if own and value in flow.passes):
-            sizes.setdefault(value, {}).update({leaf: size for leaf, size in own.items() if value.size == size})
-    return {leaf for value, own in sizes.items() if value in after.users for leaf in own}
+            for value in op.outputs:
+                leaves |= terms.get(value, {})
+        for value in op.inputs:
+            if leaves and value in flow.passes:
+                terms.setdefault(value, {}).update({leaf: size for leaf, size in leaves.items() if size == value.size})
+    return {leaf for value, leaves in terms.items() if value in after.users for leaf in leaves}
 
 
 def _final(graph: Graph, call: Call) -> Graph:

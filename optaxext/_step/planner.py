@@ -34,8 +34,10 @@ _MARGIN, _CPU_RESERVE, _UNCONFIRMED_MARGIN = 0.03, 0.2, 0.2
 _MOST_FAILURES = 3
 
 _REMAT: Mapping[Keep, str] = {
-    Keep.ALL: "Remat: the layers' inputs are kept, and each layer is computed again in the backward pass",
-    Keep.SOME: "Nested remat: only the inputs of groups of layers are kept, and each layer is computed twice more",
+    Keep.ALL_INPUTS: "Remat: the layers' inputs are kept, and each layer is computed again in the backward pass",
+    Keep.SOME_INPUTS: (
+        "Nested remat: only the inputs of groups of layers are kept, and each layer is computed twice more"
+    ),
     Keep.UNEVEN: "Nested remat with a shorter last group: only the groups' inputs are kept, and stacks step late",
     Keep.ON_HOST: "Remat with offloading: the layers' inputs wait in host memory, and each layer is computed again",
 }

@@ -112,7 +112,7 @@ class WholeStack:
                 f"{start} it is also used outside that loop, or scanned again, so a layer's gradient is not complete "
                 "in its iteration. Make the other use a leaf of its own, or put it under stop_gradient."
             )
-        if obstacle is None or obstacle.is_late:
+        if obstacle is None or obstacle.must_wait:
             selector = f"{leaf.partition('/')[0]}/**" if "/" in leaf else leaf
             return (
                 f"{start} a statistic of its step, such as an RMS clip, spans all {stack.layers} layers, so it cannot "

@@ -54,9 +54,11 @@ class Model:
 
     def of(self, measures):
         tile = measures.tile_bytes or 64 * MIB
-        held, seconds = {None: (400, 1.0), Keep.ALL: (40, 1.4), Keep.SOME: (15, 1.8)}[measures.remat]
+        held, seconds = {None: (400, 1.0), Keep.ALL_INPUTS: (40, 1.4), Keep.SOME_INPUTS: (15, 1.8)}[measures.remat]
         peak = held * MIB + 3 * max(tile, MIB)
-        items = [Item(str(size), size * MIB, size / 200, peak) for size in (10, 20, 40) if measures.remat is Keep.ALL]
+        items = [
+            Item(str(size), size * MIB, size / 200, peak) for size in (10, 20, 40) if measures.remat is Keep.ALL_INPUTS
+        ]
         return Estimate(peak, seconds + 0.1 * MIB / tile, items)
 
     def least_bytes(self, measures):

@@ -238,7 +238,7 @@ class Program:
             loss = ox.remat_layers(self.loss) if "remat" in self.rewrite else self.loss
             return jax.jit(jax.grad(ox.tile(loss, self.tile_bytes)))(params, tokens)
         is_nested = "nested" in self.rewrite
-        keep = Keep.SOME if is_nested else Keep.ALL if "remat" in self.rewrite else None
+        keep = Keep.SOME_INPUTS if is_nested else Keep.ALL_INPUTS if "remat" in self.rewrite else None
         tx = optax.chain(optax.clip_by_global_norm(1e9) if is_nested else optax.identity(), optax.trace(0.0))
         with forced_plan(Measures(keep, self.tile_bytes, is_nested)):
             step = ox.train_step(self.loss, tx, memory_limit="1TiB")

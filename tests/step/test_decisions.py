@@ -147,7 +147,7 @@ def gain_gradients(layer, how):
         grads, shown = jax.jit(jax.grad(ox.remat_layers(loss), has_aux=True))(params)
         return shown, grads["gains"]
     tx = optax.chain(optax.clip_by_global_norm(1e9), optax.sgd(-1.0))
-    with forced_plan(Measures(Keep.SOME, TILE, second_pass=True)):
+    with forced_plan(Measures(Keep.SOME_INPUTS, TILE, second_pass=True)):
         new, _, (_, shown) = ox.train_step(loss, tx, has_aux=True, memory_limit="1TiB")(params, tx.init(params))
     return shown, new["gains"]
 

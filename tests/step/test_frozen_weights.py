@@ -160,11 +160,11 @@ def test_a_base_outside_an_nnx_optimizers_wrt_is_never_held_twice():
 
 
 PLANS = {
-    "remat": Measures(Keep.ALL),
-    "nested remat": Measures(Keep.SOME),
+    "remat": Measures(Keep.ALL_INPUTS),
+    "nested remat": Measures(Keep.SOME_INPUTS),
     "tiles": Measures(tile_bytes=1024),
     "slices": Measures(),
-    "slices and remat": Measures(Keep.ALL),
+    "slices and remat": Measures(Keep.ALL_INPUTS),
 }
 
 
@@ -179,7 +179,9 @@ def test_no_plan_holds_the_dequantised_base(loop, plan):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("measures", [Measures(), Measures(Keep.ALL), Measures(Keep.ALL, slices=Slices(2, (3,)))])
+@pytest.mark.parametrize(
+    "measures", [Measures(), Measures(Keep.ALL_INPUTS), Measures(Keep.ALL_INPUTS, slices=Slices(2, (3,)))]
+)
 def test_a_base_that_is_merged_before_the_scan_is_merged_layer_by_layer(measures):
     def loss(adapters, base, x):
         kernels = base + adapters["a"] @ adapters["b"]

@@ -89,7 +89,7 @@ _with_gradient.defvjp(lambda x, gradient: (x, gradient), lambda gradient, _: (gr
 @pytest.mark.usefixtures("as_on_a_gpu")
 def test_a_backward_loop_reads_what_was_kept_without_a_barrier():
     loss, tx, params = loss_of(scan), optax.sgd(0.1), weights()
-    with forced_plan(Measures(Keep.ALL)):
+    with forced_plan(Measures(Keep.ALL_INPUTS)):
         compare(loss, tx, memory_limit="1GiB")
         step = ox.train_step(loss, tx, memory_limit="1GiB")
         ops = ops_in_backward_loop(step, params, tx.init(params), *batches()[0])

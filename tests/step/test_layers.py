@@ -41,7 +41,7 @@ def flops(loss, tx, params, *args):
 
 
 def splittable_values(loss, tx, params, *args):
-    with forced_plan(Measures(Keep.ALL)), mock.patch.object(passes, "keep_for_last_layers") as last_pass:
+    with forced_plan(Measures(Keep.ALL_INPUTS)), mock.patch.object(passes, "keep_for_last_layers") as last_pass:
         last_pass.side_effect = lambda model, _: model
         flops(loss, tx, params, *args)
     return splittable(last_pass.call_args.args[0])
@@ -69,7 +69,7 @@ def test_a_value_that_is_kept_for_some_layers_saves_their_products(case):
     params, x = weights({"up": (5, 8, 32), "down": (5, 32, 8)}), weights((16, 8))
     ((name, length),) = splittable_values(loss, tx, params, x).items()
     assert length == 5
-    measures = Measures(Keep.ALL, **others)
+    measures = Measures(Keep.ALL_INPUTS, **others)
     with forced_plan(measures):
         before = flops(loss, tx, params, x)
     with forced_plan(dataclasses.replace(measures, partly_kept=((name, count),))):
@@ -168,7 +168,7 @@ def test_a_selective_scan_runs_on_blocks_of_its_channels(layers):
 
     shapes = {"rates": (layers, 64, 32), "steps": (layers, 64, 64), "in": (layers, 64, 32), "out": (layers, 64, 32)}
     params, x = jax.tree.map(lambda leaf: leaf / 4, weights(shapes)), weights((256, 64))
-    with forced_plan(Measures(Keep.ALL if layers > 1 else None, tile_bytes=2**17)):
+    with forced_plan(Measures(Keep.ALL_INPUTS if layers > 1 else None, tile_bytes=2**17)):
         report, _ = compare(loss, SGD, params, [(x,)], atol=2e-5, memory_limit="1GiB")
     assert report.peak_bytes < 1.5 * peak_by_hand(lambda *same: loss(*same, 16), params, x)
 
@@ -197,7 +197,7 @@ def test_a_bias_that_layers_share_never_exists_whole(case):
 
     layers = [dict.fromkeys("qkv", (16, 16))] * 3 if case == "unrolled" else dict.fromkeys("qkv", (3, 16, 16))
     params = weights({"table": (16, heads), "layers": layers})
-    with forced_plan(Measures(Keep.ALL, tile_bytes=2**16, fuses_attention=False)):
+    with forced_plan(Measures(Keep.ALL_INPUTS, tile_bytes=2**16, fuses_attention=False)):
         report, _ = compare(loss, SGD, params, [(weights((length, 16)),)], atol=2e-5, memory_limit="1GiB")
     assert report.peak_bytes < 4 * heads * length**2 / 3
     assert not report.after_backward
@@ -223,10 +223,10 @@ def preference_loss(params, *batches):
 
 
 CALLS = {
-    "nested remat": (2, Measures(Keep.SOME)),
-    "nested remat and tiles": (2, Measures(Keep.SOME, 1024)),
-    "remat": (2, Measures(Keep.ALL)),
-    "three calls": (3, Measures(Keep.SOME)),
+    "nested remat": (2, Measures(Keep.SOME_INPUTS)),
+    "nested remat and tiles": (2, Measures(Keep.SOME_INPUTS, 1024)),
+    "remat": (2, Measures(Keep.ALL_INPUTS)),
+    "three calls": (3, Measures(Keep.SOME_INPUTS)),
 }
 
 
@@ -271,7 +271,7 @@ def test_two_towers_with_stacked_norms_run_on_slices_under_remat():
 
     params = weights([{"first": (8, 8), "layers": {"norms": (3, 2, 8), "kernel": (3, 8, 8)}, "head": (8, 4)}] * 2)
     args = weights((32, 64, 8)), jax.random.randint(jax.random.key(0), (32, 48), 0, 8)
-    with forced_plan(Measures(Keep.ALL, slices=Slices(8, (8, 9)))):
+    with forced_plan(Measures(Keep.ALL_INPUTS, slices=Slices(8, (8, 9)))):
         report, _ = compare(loss, SGD, params, [args], atol=2e-5, memory_limit="1GiB")
     assert report.temp_bytes < 3 * args[0].nbytes  # the inputs of one tower's layers
 

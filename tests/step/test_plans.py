@@ -63,7 +63,7 @@ def test_a_second_pass_leaves_out_the_layers_whose_gradients_are_kept(name):
     half = sum(leaf.nbytes for leaf in jax.tree.leaves(params["layers"])) // 2
     counts = []
     for kept in (0, half):
-        with forced_plan(Measures(Keep.ALL, second_pass=True, kept_gradient_bytes=kept)):
+        with forced_plan(Measures(Keep.ALL_INPUTS, second_pass=True, kept_gradient_bytes=kept)):
             step = ox.train_step(loss, CLIPPED, memory_limit="1GiB")
             counts.append(flops(step, params, CLIPPED.init(params), *args))
             if kept:
@@ -265,7 +265,7 @@ def test_a_second_pass_over_split_weights_is_charged_for_gathering_them_again():
 
 def test_unrolled_layers_behind_a_clip_are_not_all_recomputed_at_once():
     layers, x = weights([{"up": (8, 64), "down": (64, 8)}] * 6), weights((512, 8))
-    with forced_plan(Measures(Keep.ALL)):
+    with forced_plan(Measures(Keep.ALL_INPUTS)):
         report, _ = compare(tower_loss, CLIPPED, layers, [(x,)], memory_limit="1GiB")
     assert report.peak_bytes < 0.5 * plain_peak(tower_loss, CLIPPED, layers, x)
 
