@@ -27,11 +27,13 @@ def with_own_rows(scan: Op, derived: Derived, made: Sequence[Value], guards_read
     for value in made:
         rows.add(value, 0)
     constants, carries = calls.scan_parts(scan)
-    inputs = list(dict.fromkeys([*rows.whole, *rows.scanned, *(value for value in scan.inputs if value not in made)]))
+    unscanned = scan.inputs[: constants + carries]  # which may hold one of the stacks too
+    unchanged = [value for value in stacks if value not in made]
+    inputs = list(dict.fromkeys([*rows.whole, *rows.scanned, *unscanned, *unchanged]))
 
     def run(*arrays: Any) -> list[Any]:
         whole = dict(zip(inputs, arrays, strict=True))
-        fixed = [whole[value] for value in scan.inputs[: constants + carries]]
+        fixed = [whole[value] for value in unscanned]
 
         def iteration(carry: list[Any], own: Any) -> tuple[list[Any], list[Any]]:
             index, others, blocks = own
@@ -39,7 +41,6 @@ def with_own_rows(scan: Op, derived: Derived, made: Sequence[Value], guards_read
             results = calls.programs(scan)[0].run(*fixed[:constants], *carry, *(known[value] for value in stacks))
             return results[:carries], results[carries:]
 
-        unchanged = [value for value in stacks if value not in made]
         blocks = [_in_blocks(whole[value], length) for value in rows.scanned]
         scanned = jnp.arange(length, dtype=jnp.int32), [whole[value] for value in unchanged], blocks
         last, stacked = lax.scan(iteration, fixed[constants:], scanned, **calls.scan_settings(scan))

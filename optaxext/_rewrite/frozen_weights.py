@@ -120,8 +120,10 @@ def _without_stacked_weights(graph: Graph, frozen: Collection[Value], trained: C
 
 def _for_all_rows(scan: Op, body: Graph, recipe: Graph) -> Graph:
     """Applies a `recipe` from the scan's `body` to the scan's own operands."""
-    operands = [scan.inputs[body.inputs.index(value)] for value in recipe.inputs]
-    axes = [0 if value in calls.scanned_inputs(scan) else None for value in operands]
+    places = [body.inputs.index(value) for value in recipe.inputs]
+    operands = [scan.inputs[place] for place in places]
+    # By place, since one array may be both scanned and read whole.
+    axes = [0 if place >= sum(calls.scan_parts(scan)) else None for place in places]
     with scan.context():
         return Graph.traced(jax.vmap(recipe.run, tuple(axes), axis_size=scan.params["length"]), operands)
 

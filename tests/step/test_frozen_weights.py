@@ -209,3 +209,20 @@ def test_a_base_on_a_mesh_gives_the_same_step(kind, axis_type):
         adapters, base = jax.device_put((adapters, base), jax.P())
         new, _, _ = ox.train_step(loss, SGD)(adapters, SGD.init(adapters), base, jax.device_put(x, jax.P("data")))
     assert_close(new, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("measures", [Measures(), Measures(Keep.ALL_INPUTS), Measures(tile_bytes=64)], ids=repr)
+@pytest.mark.parametrize("derive", [lambda base: base, lambda base: base.astype(jnp.bfloat16).astype(float) / 2])
+@pytest.mark.parametrize("is_carry", [False, True])
+def test_a_frozen_array_may_be_scanned_and_also_read_whole(measures, derive, is_carry):
+    def loss_fn(kernels, x, base):
+        base = derive(base)
+
+        def layer(x, own):
+            row, kernel = own
+            return x + jnp.tanh(x @ kernel @ (base * row)), None
+
+        return jnp.mean((x @ lax.scan(layer, base if is_carry else x.T @ x, (base, kernels))[0]) ** 2)
+
+    with forced_plan(measures):
+        compare(loss_fn, SGD, weights((8, 8, 8)), [(weights((4, 8)), weights((8, 8)))], memory_limit="1GiB")
