@@ -52,6 +52,7 @@ class ForResuming:
     expendable: tuple[str, ...] = ()  # a restore that has no place for them loses nothing worth a warning
     layouts: tuple[str, ...] = ()  # each starts again if a setting changes its shapes
     filled: tuple[str, ...] = ()  # how many micro-batches are in the open window
+    scales_gradients: bool = False  # a buffer around it holds gradients that are multiplied by its scale
     corrections: tuple[str, ...] = ()  # at zero, a bias correction starts again
 
 

@@ -42,6 +42,7 @@ _REMEDY = "Write ox.dynamic_loss_scale(tx) once, around the whole optimizer, wit
     metrics=lambda state: {"loss_scale/scale": state.scale, "loss_scale/overflows": state.overflows},
     did_step=lambda old, new: new.overflows == old.overflows,
     optional=True,
+    scales_gradients=True,
     first={"finite_steps": 0, "overflows": 0},
 )
 class LossScaleState(NamedTuple):
@@ -131,7 +132,13 @@ def find_loss_scale(state: Any) -> jax.Array | None:
     if len(found) > 1:
         raise ValueError(f"The optimizer has {len(found)} loss scales, but there is only one loss. {_REMEDY}")
     _refuse_earlier_readers(state)
-    return jnp.asarray(on_device(unbox(found[0].scale)))
+    return current_loss_scale(state)
+
+
+def current_loss_scale(state: Any) -> jax.Array | None:
+    """Returns the factor by which the gradients that reach `state` are scaled, or None if it has no loss scale."""
+    found = _loss_scale_states(state)
+    return jnp.asarray(on_device(unbox(found[0].scale))) if found else None
 
 
 def has_loss_scale(state: Any) -> bool:

@@ -26,6 +26,7 @@ from optaxext._tree.layout import Layout
 from optaxext._tree.paths import Leaves
 from optaxext._tree.selectors import Selector
 from optaxext._tree.sharding import refuse_split
+from optaxext._wrappers.loss_scale import current_loss_scale
 from optaxext._wrappers.partition.membership import Members, stepped_groups, trained_members
 
 
@@ -68,7 +69,7 @@ def monitor(
 ) -> optax.GradientTransformationExtraArgs:
     """Trains as `inner` does, and adds these to `metrics` for each group, or for each leaf that `select` picks.
 
-    - `health/grad_norm/<name>`: the norm of the latest gradient, before any clip.
+    - `health/grad_norm/<name>`: the norm of the latest gradient, before any clip and without any loss scale.
     - `health/update_ratio/<name>`: the RMS of the latest real update, over that of the weights. 0 while those are 0.
     - `health/nonfinite/<name>`: how many gradients so far were not finite.
 
@@ -123,9 +124,13 @@ def monitor(
         refuse_split("monitor", inputs.grads, params)
         steps, new = update_inner(inner, inputs, grads, state.inner, extra)
         stepped, health = stepped_groups(state.members, state.inner, new), dict(state.health)
+        loss_scale = current_loss_scale(state.inner)
+
+        def unscaled(norm: jax.Array) -> jax.Array:
+            return norm if loss_scale is None else norm / loss_scale
 
         def grad_norm(paths: Iterable[str]) -> jax.Array:
-            return global_norm([lax.stop_gradient(grads[path]) for path in paths])
+            return unscaled(global_norm([lax.stop_gradient(grads[path]) for path in paths]))
 
         health["global_norm"] = grad_norm(sorted(itertools.chain(*state.members.values())))
         subjects = _subjects(state.members, inputs.stored.arrays, select)
@@ -136,7 +141,7 @@ def monitor(
             ratio = lax.stop_gradient(_ratio([steps[path] for path in paths], [params[path] for path in paths]))
             health[f"update_ratio/{name}"] = jnp.where(stepped[group], ratio, as_float(health[f"update_ratio/{name}"]))
         for path, layout in _stacks(subjects, inputs.stored.arrays, per_layer).items():
-            health[f"layer_grad_norm/{path}"] = _layer_norms(lax.stop_gradient(grads[path]), layout)
+            health[f"layer_grad_norm/{path}"] = unscaled(_layer_norms(lax.stop_gradient(grads[path]), layout))
         return steps, MonitorState(health, state.members, new)
 
     return transformation(init, update)

@@ -23,15 +23,28 @@ def outdated(saved: Saved, leaves: Mapping[Key, Any]) -> set[Key]:
             if part := key.match([*key.facts.resuming.layouts, *key.facts.buffers]):
                 parts[key.owner, part][key] = tuple(getattr(value, "shape", ()))
     keys: set[Key] = set()
+    rescaled = _around_loss_scale(saved) ^ _around_loss_scale(leaves)
     for owner, part in {*old, *new}:
         before, after = old[owner, part], new[owner, part]
-        if part in owner.facts.buffers and before and not after:
-            # A window of 1 has no buffer, so it cannot go on with one that is half full.
+        if part in owner.facts.buffers and before and (not after or owner in rescaled):
+            # A half-full window cannot go on as one of 1, which has no buffer, or with gradients of another scale.
             window = [glob.partition("/")[0] for glob in owner.facts.resuming.filled]
             keys |= {*before, *(key for key in leaves if key.owner == owner and key.field in window)}
         elif before != after and not (part in owner.facts.buffers and before):
             keys |= {*before, *after}
     return keys
+
+
+def _around_loss_scale(keys: Iterable[Key]) -> set[Key]:
+    """The states that get scaled gradients. In the tree's order, they come before the loss scale that they wrap."""
+    earlier: dict[str, set[Key]] = collections.defaultdict(set)
+    around: set[Key] = set()
+    for key in keys:
+        if key.facts.resuming.scales_gradients:
+            around |= earlier.pop(key.root, set())
+        elif key.facts.buffers:
+            earlier[key.root].add(key.owner)
+    return around
 
 
 def newcomers(saved: Saved, like: Keyed) -> set[Key]:

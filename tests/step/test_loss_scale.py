@@ -1,6 +1,8 @@
 """`dynamic_loss_scale`, in a loop of one's own and under `train_step`."""
 
 import functools
+import itertools
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -146,6 +148,33 @@ def test_a_resumed_run_goes_on_with_its_scale_and_its_count(tmp_path):
     w, state = run(own_step, tx, slopes[2:], *restored)
     assert_equal((w, state), run(own_step, tx, slopes))
     assert (state.scale, state.finite_steps, state.overflows) == (2**15, 1, 1)
+
+
+ORDERS = {
+    "inside": lambda: ox.accumulate(ox.dynamic_loss_scale(SGD, 16.0), 2),
+    "around": lambda: ox.dynamic_loss_scale(ox.accumulate(SGD, 2), 16.0),
+    "none": lambda: ox.accumulate(SGD, 2),
+}
+
+
+@pytest.mark.parametrize(("saved", "resumed"), list(itertools.product(ORDERS, repeat=2)))
+def test_an_open_window_is_never_resumed_at_another_scale(tmp_path, saved, resumed):
+    with ox.checkpoint.Checkpointer(tmp_path) as checkpointer, warnings.catch_warnings(record=True) as notes:
+        warnings.simplefilter("always")
+        checkpointer.save(1, run(STEPS["train_step"], ORDERS[saved](), [1]))
+        restored = checkpointer.restore(run(STEPS["train_step"], ORDERS[resumed](), []))
+    is_lost = (saved == "inside") != (resumed == "inside")
+    assert any("window of 1 micro-batches" in str(note.message) for note in notes) == is_lost
+    w, _ = run(STEPS["train_step"], ORDERS[resumed](), [3, 5], *restored)
+    assert_close(w, jnp.full(2, -4.0 if is_lost else -2.0))
+
+
+@pytest.mark.parametrize("wrap", [lambda tx: tx, lambda tx: ox.accumulate(tx, 2)])
+def test_a_monitor_outside_reports_the_true_norms(wrap):
+    tx = ox.monitor(wrap(ox.dynamic_loss_scale(SGD, 16.0, growth_interval=1)), per_layer=ox.Axes(stack=0))
+    _, state = run(own_step, tx, [1, 1, 1, 3], jnp.zeros((2, 2)))
+    norms = sorted(float(value) for name, value in ox.metrics(state).items() if "norm" in name)
+    assert norms == pytest.approx([18**0.5, 18**0.5, 6, 6])
 
 
 def test_devices_that_average_their_gradients_skip_together():
