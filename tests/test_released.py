@@ -225,9 +225,9 @@ def test_half_precision_weights_go_on_under_the_new_rounding(name):
 def test_an_nnx_run_saved_without_its_step_goes_on_with_it(tmp_path):
     model, optimizer = third.nnx_objects()
     checkpointer = ox.checkpoint.Checkpointer(shutil.copytree(THIRD / "nnx", tmp_path / "run"))
-    run = checkpointer.restore({"params": nnx.state(model), "opt_state": optimizer.opt_state, "step": optimizer.step})
+    run = checkpointer.restore({"params": nnx.state(model), "opt_state": optimizer.opt_state})
     nnx.update(model, run["params"])
-    optimizer.opt_state, optimizer.step = run["opt_state"], run["step"]
+    optimizer.opt_state = run["opt_state"]
     assert optimizer.step[...] == 3
     third.nnx_step(model, optimizer)
     assert_goes_on({"kernel": model.kernel[...], "bias": model.bias[...]}, expected(THIRD)["nnx"])

@@ -46,7 +46,6 @@ def restore(
     team: Team, folder: Folder, step: int, manifest: Manifest, like: Any, options: RestoreOptions
 ) -> tuple[Any, list[str]]:
     """The restored tree, and what to warn of."""
-    _nnx_steps.require_place_for_step(Keyed.of(like))
     read = functools.partial(_read, folder.step(step).resolved(), manifest)
     check = functools.partial(_require_intact, team, folder, step, manifest)
     source = Source(f"Step {step} in {folder}", manifest.entries, read, manifest.order == 0, step, check)
@@ -67,6 +66,7 @@ def assemble(source: Source, like: Any, options: RestoreOptions) -> tuple[Any, l
     renamed = new_keys([entry.key for entry in source.entries], keyed.leaves, options.rename)
     entries = {renamed[entry.key]: entry for entry in source.entries}
     plan = _checked_plan(source, entries, keyed, options)
+    uncounted = _nnx_steps.uncounted_optimizers(Keyed.of(like), entries, source.step)
     tree = filled_in(template, keyed, _values(source, plan, keyed.leaves, options))
     tree = _schedules.without_unused_restarts(like, tree) if has_restarts else tree
     if options.schedules == "restart":
@@ -74,6 +74,8 @@ def assemble(source: Source, like: Any, options: RestoreOptions) -> tuple[Any, l
     elif options.schedules == "check" and (ended := _schedules.ended_schedules(like, tree)):
         remedy = 'Lengthen it, or pass schedules="restart" to read it from step 0, or schedules="keep" to accept it.'
         raise _misfit(source, [*ended, remedy])
+    for optimizer, count in uncounted:
+        _nnx_steps.set_step(optimizer, count)
     return tree, plan.notes + _extras.unused_state(plan.skipped, keyed.leaves)
 
 

@@ -53,15 +53,24 @@ def test_the_model_alone_is_restored_in_silence(tmp_path, stored):
 def test_a_run_saved_without_its_step_gets_it_back(tmp_path, name):
     # Where the state counts the updates, the step's number may be anything, such as the epoch.
     checkpointer = saved(tmp_path, without_step(*objects(name, 3)), 3 if name in ("MultiSteps", "momentum") else 1)
-    model, optimizer = objects(name)
-    step = checkpointer.restore(without_step(model, optimizer) | {"step": optimizer.step})["step"][...]
-    assert (step, step.dtype, optimizer.step[...]) == (3, jnp.uint32, 0)
+    (model, optimizer), (_, bystander) = objects(name), objects(name)
+    checkpointer.restore(without_step(model, optimizer))
+    assert (optimizer.step[...], optimizer.step[...].dtype, bystander.step[...]) == (3, jnp.uint32, 0)
 
 
-@pytest.mark.parametrize("make", [objects, lambda: nnx.eval_shape(objects)], ids=["real", "abstract"])
-def test_a_like_with_no_place_for_the_step_is_refused_with_the_remedy(tmp_path, make):
+def test_reading_a_step_leaves_the_count_of_an_optimizer_that_is_training(tmp_path):
+    model, optimizer = objects(steps=2)
+    saved(tmp_path, without_step(*objects(steps=1)), 1).restore(without_step(model, optimizer))
+    assert optimizer.step[...] == 2
+
+
+def test_an_abstract_optimizer_gets_its_step_and_a_copied_state_must_ask_for_it(tmp_path):
     checkpointer = saved(tmp_path, without_step(*objects(steps=3)), 3)
-    model, optimizer = make()
+    model, optimizer = nnx.eval_shape(objects)
+    checkpointer.restore(without_step(model, optimizer))
+    assert optimizer.step[...] == 3
+    model, optimizer = objects()
+    copy = jax.eval_shape(lambda: without_step(model, optimizer))
     with pytest.raises(ValueError, match=r'"step": optimizer\.step'):
-        checkpointer.restore(without_step(model, optimizer))
-    assert checkpointer.restore(without_step(model, optimizer) | {"step": optimizer.step})["step"][...] == 3
+        checkpointer.restore(copy)
+    assert checkpointer.restore(copy | {"step": optimizer.step})["step"][...] == 3

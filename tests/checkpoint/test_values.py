@@ -119,7 +119,7 @@ def test_one_checkpoint_fits_every_container(tmp_path):
     likes = [(own, tx.init(own)) for own in (freeze(plain), boxed, Layer(**plain), nnx.state(model))]
     optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
     for params, state in [*likes, (nnx.state(model), optimizer.opt_state)]:
-        like = {"params": params, "opt": state, "step": optimizer.step}
+        like = {"params": params, "opt": state}
         restored = checkpointer.restore(like)
         assert jax.tree.structure(restored) == jax.tree.structure(like)
         assert_equal(restored["opt"], tree["opt"])
