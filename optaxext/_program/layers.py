@@ -19,7 +19,7 @@ from optaxext._program.versions import TILED_CALL
 
 
 class Unrolled(NamedTuple):
-    """Layers that follow each other in one program. Only the last run of a program has a `head`."""
+    """Layers that follow each other in one program. A run has a `head` if it ends a call of a model."""
 
     layers: Sequence[Sequence[Op]]
     head: Sequence[Op] = ()
@@ -78,16 +78,22 @@ def find_layers(graph: Graph, params: Collection[Value], known: Collection[Value
     activations &= graph.descendants([*params, *known])
     weights, computed = graph.descendants(params) - activations, graph.descendants(activations)
 
+    holding = [op for op in graph.ops if _holds_layers(op, weights, computed)]
+    feeding = graph.ancestors([value for op in holding for value in op.inputs])
+
     parts: list[Unrolled | Op] = []
-    for stand_alone, group in itertools.groupby(graph.ops, lambda op: _holds_layers(op, weights, computed)):
+    for stand_alone, group in itertools.groupby(graph.ops, set(holding).__contains__):
         ops = list(group)
         if stand_alone:
             parts += ops
-        elif ops[-1] is graph.ops[-1]:
-            *layers, head = _split(graph, ops, activations)
-            parts.append(Unrolled(layers, head))
-        else:
-            parts += [Unrolled(_split(graph, own, activations)) for own in independent_parts(ops, activations)]
+            continue
+        for run in [ops] if ops[-1] is graph.ops[-1] else independent_parts(ops, activations):
+            layers = _split(graph, run, activations)
+            # What no later scan reads ends the program, or one of several calls of a model, as in DPO.
+            if any(value in feeding and value in activations for op in run for value in op.outputs):
+                parts.append(Unrolled(layers))
+            else:
+                parts.append(Unrolled(layers[:-1], head=layers[-1]))
     return Layers(graph, parts, weights, activations, place)
 
 

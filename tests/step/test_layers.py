@@ -7,6 +7,7 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from hypothesis import given, settings
@@ -304,3 +305,27 @@ def test_the_analyses_take_steps_in_proportion_to_unrolled_layers():
         return pstats.Stats(profile).total_calls
 
     assert calls_made(48) < 4.6 * calls_made(12)
+
+
+@pytest.mark.parametrize(("is_tied", "is_scanned"), [(True, True), (False, True), (True, False)])
+def test_no_call_of_a_model_keeps_its_logits_whole(is_tied, is_scanned):
+    words, width, length = 2048, 64, 128
+
+    def score(params, tokens):
+        x = params["table"][tokens]
+        if is_scanned:
+            x, _ = lax.scan(lambda x, kernel: (x + jnp.tanh(x @ kernel), None), x, params["layers"])
+        else:
+            for kernel in params["layers"]:
+                x += jnp.tanh(x @ kernel)
+        logits = x @ params["table" if is_tied else "head"].T
+        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens).sum(-1)
+
+    def loss_fn(params, chosen, rejected):
+        return jax.nn.softplus((score(params, chosen) - score(params, rejected)) / length).mean()
+
+    params = {"table": weights((words, width)), "head": weights((words, width)), "layers": weights((4, width, width))}
+    tokens = np.random.default_rng(0).integers(words, size=(2, 2, length), dtype=np.int32)
+    with forced_plan(Measures(Keep.ALL_INPUTS, tile_bytes=2**16)):
+        report, _ = compare(loss_fn, optax.sgd(0.1), params, [tuple(tokens)], memory_limit="1GiB")
+    assert all(words not in array.shape or length not in array.shape for array in report.largest)
