@@ -66,14 +66,14 @@ def _whole_arrays(graph: Graph, min_bytes: float) -> Iterator[WholeArray]:
 
 def _end_of_axis(graph: Graph, start: Value, axis: int) -> Op | None:
     """Returns the nearest op that cannot split this axis, among those that make or read arrays of about this size."""
-    reached, pending = {start}, [(start, axis)]
+    reached, pending, scan = {start}, [(start, axis)], None
     for value, own_axis in pending:
         producer = graph.producers.get(value)
         if producer is None or producer.name in _BOUNDARIES:
             return None  # it is as large as an array that is stored in any case
         for op in (producer, *graph.users.get(value, ())):
             if op.name == "scan" and value in calls.scanned_inputs(op):
-                return op
+                scan = scan or op  # unless this turns out to be a stored stack, such as the weights, in another shape
             if op.name in _BOUNDARIES or op.name in calls.ATTENTION or not _is_written_by_the_user(op):
                 continue
             if (axes := _axes_through(op, op.values.index(value), own_axis)) is None:
@@ -83,7 +83,7 @@ def _end_of_axis(graph: Graph, start: Value, axis: int) -> Op | None:
                 if other not in reached and 2 * other.size >= start.size and not calls.has_product(op):
                     reached.add(other)
                     pending.append((other, next_axis))
-    return None
+    return scan
 
 
 def _is_written_by_the_user(op: Op) -> bool:

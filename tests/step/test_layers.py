@@ -20,6 +20,7 @@ from optaxext._program import calls
 from optaxext._program.costs import product_flops
 from optaxext._program.graph import Graph
 from optaxext._program.layers import find_layers
+from optaxext._program.whole_arrays import find_whole_arrays
 from optaxext._rewrite.batch_slices import Slices
 from optaxext._rewrite.frozen_weights import remake_frozen_weights
 from optaxext._rewrite.nested_scans import best_group_size, run_in_groups
@@ -329,3 +330,11 @@ def test_no_call_of_a_model_keeps_its_logits_whole(is_tied, is_scanned):
     with forced_plan(Measures(Keep.ALL_INPUTS, tile_bytes=2**16)):
         report, _ = compare(loss_fn, optax.sgd(0.1), params, [tuple(tokens)], memory_limit="1GiB")
     assert all(words not in array.shape or length not in array.shape for array in report.largest)
+
+
+def test_a_stack_in_groups_is_not_blamed_on_its_scan():
+    def run(kernels, x):
+        return lax.scan(lambda x, group: lax.scan(residual, x, group), x, kernels.reshape(4, 4, 32, 32))[0]
+
+    graph = Graph.of(jax.make_jaxpr(run)(weights((16, 32, 32)), weights((2, 32))))
+    assert find_whole_arrays(graph, min_bytes=2**10) == []
