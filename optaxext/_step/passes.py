@@ -15,6 +15,7 @@ from optaxext._plan.measures import Measures
 from optaxext._program.graph import Graph, Value
 from optaxext._program.printing import graph_text
 from optaxext._rewrite.batch_slices import slice_batch
+from optaxext._rewrite.elementwise_residuals import recompute_elementwise
 from optaxext._rewrite.frozen_weights import merge_inside_scans, remake_frozen_weights
 from optaxext._rewrite.inlining import fence_recomputations
 from optaxext._rewrite.loop_fusion import fuse_loops
@@ -69,6 +70,13 @@ def _slice_batch(model: Graph, context: Context) -> Graph:
     return model if context.measures.slices is None else slice_batch(model, context.measures.slices)
 
 
+def _recompute_elementwise(model: Graph, context: Context) -> Graph:
+    """Remat and tiles do this and more."""
+    if context.measures.remat is not None or context.measures.tile_bytes is not None:
+        return model
+    return recompute_elementwise(model, model.inputs[-1])
+
+
 BEFORE_DIFFERENTIATION: list[tuple[str, Pass]] = [
     ("unshare large values", lambda loss, context: unshare_large_values(loss, context.weights)),
     ("merge adapters inside scans", lambda loss, context: merge_inside_scans(loss, context.weights)),
@@ -82,6 +90,7 @@ AFTER_DIFFERENTIATION: list[tuple[str, Pass]] = [
     ("join loops", lambda model, _: fuse_loops(model)),
     ("slice the batch", _slice_batch),
     ("tile", lambda model, context: tile_graph(model, context.tile_bytes, defers_terms=True)),
+    ("recompute elementwise work", _recompute_elementwise),
     ("defer tied gradients", lambda model, _: defer_early_terms(model)),
     ("drop stored weights", lambda model, context: drop_stored_weights(model, context.weights)),
     ("remake frozen weights", lambda model, context: remake_frozen_weights(model, context.weights)),
