@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import optaxext as ox
@@ -195,9 +195,12 @@ def test_random_arithmetic_on_a_large_intermediate(ops):
         return jnp.sum(x @ left[0])
 
     tiled, plain = (jax.value_and_grad(each, (0, 1)) for each in (ox.tile(loss, 128), loss))
-    run_both(tiled, plain, weights(CUBE[1:]), weights(CUBE[1:], 1), rtol=1e-3, atol=1e-3)
+    arguments = weights(CUBE[1:]), weights(CUBE[1:], 1)
+    # XLA may round a maximum's operand in two ways, and then the plain gradient divides by no winners.
+    assume(all(jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(jax.jit(plain)(*arguments))))
+    run_both(tiled, plain, *arguments, rtol=1e-3, atol=1e-3)
     if len(ops) == 1 and ops[0][0] in ("sum", "cumsum", "flip", "roll", "shift", "product", "iota"):
-        assert_has_loop(tiled, weights(CUBE[1:]), weights(CUBE[1:], 1))
+        assert_has_loop(tiled, *arguments)
 
 
 @pytest.mark.parametrize(

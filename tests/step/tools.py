@@ -8,6 +8,7 @@ import pytest
 from jax import lax
 
 import optaxext as ox
+from optaxext._wrappers.loss_scale import LossScaleState
 from tests.helpers import assert_close, random_tree
 
 LAYERS, WIDTH, VOCABULARY = 3, 8, 10
@@ -63,6 +64,8 @@ def plain_step(loss_fn, tx, has_aux=False):
     @jax.jit
     def step(params, state, *args, **extra):
         output, grads = jax.value_and_grad(loss_fn, has_aux=has_aux)(params, *args)
+        if isinstance(state, LossScaleState):
+            grads = optax.tree.scale(state.scale, grads)
         updates, state = optax.with_extra_args_support(tx).update(grads, state, params, **extra)
         return optax.apply_updates(params, updates), state, output
 
