@@ -46,7 +46,7 @@ plugins:
             docstring_options: {returns_multiple_items: false, returns_named_value: false}
             docstring_section_style: list
             filters: ["!^_"]
-            line_length: 90
+            line_length: 88
             members_order: source
             merge_init_into_class: true
             separate_signature: true
@@ -60,15 +60,14 @@ nav:
   - Home: index.md
   - Start here:
       - getting-started.md
-      - out-of-memory.md
       - finetune.md
+      - recipes.md
   - Your model:
       - models.md
       - trainers.md
   - Memory and speed:
-      - attention.md
-      - memory-limit.md
       - train-step.md
+      - attention.md
   - Optimizers:
       - optimizers.md
       - adafactor.md

@@ -56,7 +56,7 @@ from optaxext._wrappers.skip_spikes import skip_spikes
 if TYPE_CHECKING:
     from optaxext import checkpoint, config, interop, nnx, plot  # noqa: F401
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "AngleThreshold",
