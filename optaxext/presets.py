@@ -72,6 +72,8 @@ def optax(
 ) -> GradientTransformationExtraArgs:
     """`optax.adafactor`. No rate means a rate of 1, and `weight_decay_rate` is not multiplied by the rate.
 
+    A positive `decay_offset` on fresh state is finite here, and NaN in Optax.
+
     ```python
     import optaxext as ox
 
@@ -203,7 +205,8 @@ def torch(
     """`torch.optim.Adafactor`: p = p - min(lr, t^-1/2) max(eps[1], rms(p)) u - lr weight_decay p.
 
     eps[0] is a floor under the mean of the row factor and under the root of the second moment; None means the
-    epsilon of the statistics' dtype. `d` is the clipping threshold. `foreach` changes no result, and is ignored.
+    epsilon of the statistics' dtype. `d` is the clipping threshold. The floor shrinks the steps of matrices whose
+    gradients are under about 3e-4.
 
     ```python
     import optaxext as ox
@@ -267,6 +270,8 @@ def big_vision(
 
     `learning_rate`, `wd` and `schedule` are its config's `lr`, `wd` and schedule, which peaks at 1. No rate means
     `schedules.relative_step()`. Only kernels decay by default. A `clipping_threshold` or `momentum` of 0 is off.
+    `wd` does not follow a `Group`'s rate, so for `lr_mults` and `wd_mults`, give each group a ready preset with its own
+    `schedule`.
 
     ```python
     import optaxext as ox
@@ -346,7 +351,8 @@ def bit_transformer(
 
     With `lr`, r is `lr`, or a one-cycle schedule that peaks there if `total_steps` is over 0. Without, r is
     min(1e-6 t if warmup_init else 1e-2, t^-1/2), times max(eps2, rms(p)) with `scale_parameter`. A parameter that
-    starts at zero then barely moves, and `init` warns of it. `eps2` is also added to the squared gradient.
+    starts at zero then barely moves, and `init` warns of it. From three axes on, the source broadcasts wrongly, and
+    this follows the formula.
 
     ```python
     import optaxext as ox

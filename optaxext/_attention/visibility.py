@@ -3,6 +3,9 @@
 Nothing here knows what a mask looks like. The model's own formula is evaluated at the least and the greatest product
 that can occur. A score is hidden if at its greatest it lies so far under another of its row, at that one's least, that
 its exponential underflows. So a fill of -30 hides nothing, and neither does any fill in a row that has only fills.
+
+For a constant mask that happens while tracing, for products up to 2^20. Otherwise it happens in each step, with a bound
+from the queries' and keys' norms.
 """
 
 import concurrent.futures

@@ -15,6 +15,8 @@ def state_shardings(tx: optax.GradientTransformation, params: Any) -> Any:
     """A tree like `tx.init(params)` that holds a sharding for each array. It allocates nothing.
 
     A moment is split as its parameter is, a factor as the axes that it keeps are, and a counter is replicated.
+    So is whatever Optax makes from a shape alone, such as the moments of `optax.adafactor`. If an `init` cannot be
+    traced on Explicit axes, as `optax.flatten`'s cannot, only arrays of their parameter's shape are split.
 
     ```python
     import jax, jax.numpy as jnp, optaxext as ox

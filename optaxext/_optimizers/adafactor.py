@@ -134,6 +134,17 @@ def adafactor(
         u = g / sqrt(R C / mean(R));   u = u / max(1, rms(u) / clipping_threshold)
         p = p - lr max(min_parameter_scale, rms(p)) u - lr weight_decay p
 
+    With `backend="pallas"`, a leaf falls back to XLA unless it has all of these:
+
+    - A float32 or bfloat16 gradient, factored over its last two axes, both at least 128 long.
+    - Rows of at most 16,384 on a GPU, or 65,536 on a TPU (84,224 in bfloat16). A TPU may read by columns instead.
+    - A program on one device, or a `shard_map` over every mesh axis, because the compiler cannot partition a kernel.
+    - No derivative, no export for `cuda`, and no `vmap` except over the gradients' first axis, the rate or the clip.
+
+    `describe` cannot see a `vmap`, `shard_map` or export around `update`. A function exported for one TPU gathers its
+    arguments if it is later called sharded. XLA may copy a gradient for a kernel after `optax.clip_by_global_norm`, so
+    use `clip_globally`. A TPU may also copy a stack whose matrices do not fill its 8 x 128 tiles.
+
     ```python
     import jax.numpy as jnp, optax, optaxext as ox
 

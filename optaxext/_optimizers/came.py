@@ -77,7 +77,8 @@ def came(
         p = p - lr m / sqrt(F((u - m)^2 + eps[1], b3)) - lr weight_decay p
 
     A vector steps along m itself. The last average starts at zero, so by default the first step
-    has an RMS of about 11 times the rate. Use a warmup.
+    has an RMS of about 11 times the rate. Use a warmup. `came-pytorch` factors the last two axes and not the two
+    largest, which is `axes=Axes(rows=-2, cols=-1)`.
 
     ```python
     import optaxext as ox

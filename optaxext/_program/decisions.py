@@ -10,6 +10,29 @@ does not mind. A comparison, an argmax, a sort or a rounding does, in two ways:
 
 A pass that recomputes anything asks these two, and leaves alone what `runs_once`. The analysis follows one value, so it
 does not know of a tie between two that the user's own program computes separately.
+
+How each pass keeps to that:
+
+- Remat's policies save what `kept_decisions` has labelled, and so do the user's own checkpoints under tiles.
+- Under tiles a labelled op runs in one loop only, and `sealing` makes an op that jumps go by blocks whole or not at
+  all. So a scale by the largest entry of all leaves its array whole.
+- A plan keeps only the results of products and attention, which no tie survives, and masks of random bits.
+- Slices of the batch run each op once for an example. A loss in which examples meet runs the model twice, and only if
+  it stores no decision.
+- Both backward passes read the same stored decisions. An optimizer's comparison of a gradient with its own entries is
+  sealed, so that leaf may step late. A loop that steps a stack repeats transformed weights, but no decision on them.
+- A deferred tied gradient only moves a product. Dropped residuals repeat casts, rearrangements and smooth ops.
+
+These need no storing:
+
+- A maximum under `stop_gradient` that only shifts a softmax. Without `stop_gradient`, it stores one index a row.
+- A kink, as in ReLU, `abs`, `clip` or max pooling. The backward pass takes the slope at one rounding of the operand,
+  which is a right gradient within that rounding.
+- A guard, as in `sqrt(where(x > 0, x, 1))`, which is computed again with `x`. A stored mask could let a bad `x` pass.
+- Elementwise float32 arithmetic on stored arrays, counters and random bits, which is taken to repeat itself.
+
+Labels cannot reach inside a function with a custom derivative. If it decides and has no product, as a straight-through
+rounding has not, its result is stored. One with products is recomputed as a whole, as under `jax.checkpoint`.
 """
 
 import collections

@@ -47,7 +47,9 @@ class Axes:
         factored: False keeps a full second moment.
         parts: The sizes into which the columns split, each stepped as a leaf of its own: (q, k, v) of a fused kernel.
             They add up to the number of columns, or to the length of the first axis in `cols`. Without `cols`, and
-            in a vector, the columns are the last axis that is not in `stack`.
+            in a vector, the columns are the last axis that is not in `stack`. The state is keyed "qkv/0", "qkv/1" and
+            so on, so one that was stored without `parts` does not fit. On a CPU, XLA copies the parts of a few leaves
+            at a time, or of all at once under `sinkgd`, under a link with no state, or inside `fuse`.
     """
 
     rows: AxisSpec | None = None

@@ -32,6 +32,21 @@ class Checkpointer:
     A Checkpointer goes on with the run that it restores, and otherwise begins a new one. It deletes only that run's
     steps, so use one object for both.
 
+    In a bucket, saving needs the rights to list, read, write and delete, and restoring only the first two. The store
+    must replace objects atomically and list every finished write, as Cloud Storage and S3 do. A run can be copied
+    between a disk and a bucket, while no job is saving at the destination.
+
+    - Versioning and soft delete still charge for what retention deletes. Under a hierarchical namespace, retention also
+      removes the folders that it empties, if it has that right. Zonal buckets are not supported.
+    - Google's credentials file must hold a service account's key or a user's own login. TensorStore reads no federated
+      or impersonated credentials, so those raise a `ValueError`. On Google's own machines they log a warning instead,
+      and the arrays move under the machine's service account. With `STORAGE_EMULATOR_HOST`, `gcsfs` sends none.
+    - On S3, TensorStore takes the region, the endpoint (`AWS_ENDPOINT_URL`) and the addressing style that `s3fs`
+      resolves. For a store that takes only virtual hosts, put `addressing_style = virtual` under `s3` in your AWS
+      config file. TensorStore ignores `AWS_CA_BUNDLE`, so set `TENSORSTORE_CA_BUNDLE` too.
+    - Throttling and server errors are retried for about half a minute. A transfer of arrays that stalls is tried again
+      after two minutes, or after `TENSORSTORE_CURL_LOW_SPEED_TIME_SECONDS`.
+
     ```python
     import jax.numpy as jnp, optaxext as ox
 
@@ -160,7 +175,17 @@ class Checkpointer:
 
         Optimizer state is matched by state type, field and parameter path, and converted if an earlier version stored
         it. A newly added wrapper starts fresh. One `ValueError` lists all that is missing, misshapen or damaged. If
-        `like` holds the `opt_state` of a fresh `nnx.Optimizer` without its `step`, that optimizer's `step` is set.
+        `like` holds the `opt_state` of a fresh `nnx.Optimizer` without its `step`, that optimizer's `step` is set, to
+        the state's count of updates or else to the step's number.
+
+        Under `resize`, a parameter that grows must be a real array in `like`, and so must its average. Each process
+        holds the resized leaves whole in host memory. A fused matrix is resized at its end, and not part by part.
+
+        - New entries of a momentum, an open window and Kahan's remainder start at zero, and those of an average at
+          their weights. int8 momentum is rounded once more if the new shape has other blocks.
+        - The second moments of Optax's optimizers start new rows at the old rows' mean. Ours start them from their
+          first gradient, and with `eps=0`, as in `presets.torch`, only the RMS clip bounds their steps.
+        - Factored moments are converted if the new shape is factored otherwise.
 
         Args:
             like: A tree as it is at the start of a run. Its leaves may be `jax.ShapeDtypeStruct`s.
@@ -172,10 +197,12 @@ class Checkpointer:
             hyperparams: Which value holds where a constant under `optax.inject_hyperparams` differs: the "saved" one,
                 or that in "like".
             schedules: "check" refuses a schedule that ended before the saved step, and "keep" accepts it. "restart"
-                reads all from step 0, as `restart_schedules` does.
+                reads all from step 0, as `restart_schedules` does. The check sees the schedules of our optimizers and
+                groups that count steps, if `like` comes from `tx.init` in the same process.
             restart_corrections: Where a new parameter joins Optax's Adam, start its bias correction again, in place of
-                estimating its second moment. The old ones' steps then shrink for a while. Never use it with RAdam,
-                Adamax or NovoGrad.
+                estimating its second moment. The old ones' steps then shrink for a while: with the default betas, to
+                0.15 at step 12, 0.5 at step 300 and 0.8 at step 1,000. Never use it with RAdam, Adamax or NovoGrad,
+                whose old parameters would step many times too far.
             resize: Where a shape differs, as a grown vocabulary's does, restore the leading entries along each axis
                 and take the rest from `like`. Optimizer state follows, and each resized leaf is logged.
 

@@ -1,7 +1,8 @@
 """A lease is a small file that keeps other jobs from deleting what this one is reading or has yet to commit.
 
 It stops nobody from saving, and it ends with its process: at once for those who can see that process, and otherwise
-when it is no longer renewed.
+when it is no longer renewed. A dead lease is deleted before the data that it held, and a job that finds its own lease
+gone commits nothing.
 """
 
 import contextlib

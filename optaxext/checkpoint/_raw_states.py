@@ -20,6 +20,15 @@ def upgrade(stored: Any, like: Any, **options: Any) -> Any:
     """A state that any earlier version made, in the form that today's optimizer needs.
 
     This is for states that you stored without a `Checkpointer`, whose `restore` makes the same conversions.
+    A state from before 0.3.0 changes as follows:
+
+    - An average without `debias` goes on as it would have.
+    - Under `normuon`, `sinkgd` or a config's `muon`, a parameter whose role differs from the one that its name
+      suggested starts its state afresh, and the log names it. The old `matrices=` avoids that.
+    - `came` on a matrix with a side under 128 gets factored moments, and its steps go on at their old size.
+    - Moments under default axes that are now inferred are factored anew. A fused kernel's state is cut into its parts,
+      or starts afresh if it cannot be. The old `axes=` avoid that.
+    - For an `accumulate` inside another, from the first 0.1.0, the open window's weight is estimated from the outer's.
 
     ```python
     import jax.numpy as jnp, optax, optaxext as ox

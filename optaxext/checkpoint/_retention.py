@@ -2,7 +2,8 @@
 
 Data is deleted only if all of these hold. It has a name that a Checkpointer gives. It lies in a step's folder or in
 `shared/`, and no link leads to it from the top. No manifest anywhere in the folder refers to it. No live lease
-holds it.
+holds it, and the manifests have not changed while the leases were read. While a manifest is unreadable, its step and
+all of `shared/` stay.
 """
 
 import collections

@@ -1,4 +1,16 @@
-"""One save: a part that needs the caller's arrays, and a part that runs in the background."""
+"""One save: a part that needs the caller's arrays, and a part that runs in the background.
+
+1. Process 0 writes a lease, which lists the new store and the shared stores that the step may build on.
+2. Each process writes its shards into the store, which has a new random name, and flushes and checksums its files.
+3. Process 0 copies any steps that are in the way to a `set_aside` folder.
+4. It writes the manifest, which creates the step or replaces it. In a bucket that is one upload. On a file system it is
+   a draft with a random name that is flushed and renamed, or written in place if files cannot be renamed.
+5. The manifests of steps that were set aside, and of the run's steps beyond `max_checkpoints`, are deleted, and then
+   the lease. A step stays unless a later one of its run is no worse, leaf by leaf, in `nonfinite`.
+6. Data that nothing needs is deleted.
+
+A crash at any point leaves only data that nothing refers to, or a copy.
+"""
 
 import contextlib
 import dataclasses

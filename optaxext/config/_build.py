@@ -23,6 +23,17 @@ from optaxext.config._values import GivenAxes, is_off
 def build(config: Mapping[str, Any], *, axes: AxesRules | None = None) -> optax.GradientTransformationExtraArgs:
     """Makes the transformation that `config` describes: a `partition`, inside the wrappers that it asks for.
 
+    A group's rate goes to the one link of its optimizer that takes a rate, or to its schedule:
+
+    - A schedule gets the rate as its `peak`, `target`, `max_rate`, `peak_value`, `init_value` or `value`, or as
+      `end_value` if only that is missing. In nested schedules, the innermost ones without a peak get it. A group cannot
+      set a rate while it inherits a schedule's own peak.
+    - A chain of bare stages takes the rate through `scale_by_learning_rate`.
+    - `presets.transformers` with a rate implies `relative_step: false`.
+    - Some optimizers keep their rate to themselves: a preset other than `torch` with no rate, `bit_transformer` with
+      `total_steps`, `big_vision` with its own `schedule`, and a chain that takes no rate. A plateau can only scale
+      their finished updates, so it is refused together with a rounding link.
+
     ```python
     import optaxext as ox
 

@@ -26,6 +26,14 @@ def from_optax(state: Any, like: Any, *, same_machine: bool = False) -> Any:
 
     Each parameter's state goes to the group that trains it now. One `ValueError` lists all that does not fit.
 
+    Optax's Adafactor chooses between axes of equal length by an unstable sort, which differs between CPUs and versions
+    of NumPy, and its state does not record the choice. That matters for a shape such as (128, 128, 3, 3), though not
+    for one whose sizes never fall. The factors are read as Optax would read them on the present machine. Orbax's
+    restore with a target passes for a live state, so nothing asks for `same_machine` there.
+
+    Our own choice is the same on every machine. Where three axes compete and Optax takes another pair, `presets.optax`
+    and `presets.big_vision` warn, and this warns that it estimates the factors.
+
     ```python
     import jax.numpy as jnp, optax, optaxext as ox
 

@@ -34,7 +34,9 @@ def accumulate(
     """Returns zero updates until a window of micro-batches closes, then runs `inner` once on their weighted mean.
 
     `update` takes `weight`, what the micro-batch's loss was averaged over, and `flush`, which closes the window after
-    this micro-batch. Both may be traced. Other extra arguments reach `inner` from the closing call.
+    this micro-batch. Both may be traced. Other extra arguments reach `inner` from the closing call, but a near miss
+    of those two is an error. An `accumulate` inside another takes each outer window with its total weight. Under jit,
+    there is no reverse-mode derivative.
 
     ```python
     import jax.numpy as jnp, optax, optaxext as ox
@@ -56,8 +58,9 @@ def accumulate(
             inside sees it. Around `dynamic_loss_scale` it is always "emit".
         axis_name: The `pmap` or `shard_map` axis, or axes, along which each device has gradients of its own. The
             window closes when all agree, and only then are gradients summed across them.
-        precondition: Angles and noise are those of the gradients over the root of `inner`'s second moments.
-        never_shrink: The rule cannot close a window that is shorter than an earlier one.
+        precondition: Angles and noise are those of the gradients over the root of `inner`'s second moments: our
+            factored ones or Optax's `nu`. Other leaves are divided by their own RMS.
+        never_shrink: The rule cannot close a window that is shorter than one of the last 128.
         measure: `metrics` reports the angle and the noise scale, whatever the rule.
         average: The names of scalar extra arguments, such as "value", that reach `inner` as the window's weighted mean.
 

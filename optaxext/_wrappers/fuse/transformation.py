@@ -57,7 +57,9 @@ def fuse(
     """Stacks small leaves that `inner` treats alike, so that it compiles and runs once a bucket. No result changes.
 
     `inner` must treat each leaf on its own. Put whatever couples leaves, such as a global-norm clip, `accumulate` or
-    `skip_spikes`, outside.
+    `skip_spikes`, outside. It stacks nothing around `stochastic_rounding` or `optax.add_noise`, so chain those after
+    it. Around a `partition` with traced `active` flags it unstacks at each step, so put a `fuse` inside each group.
+    Unlike the other wrappers, it does not widen half-precision leaves, since that would change results.
 
     ```python
     import optax, optaxext as ox
