@@ -10,9 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from optaxext._plan import progress
-from optaxext._plan.candidates import Outline
+from optaxext._plan.candidates import Outline, all_series
 from optaxext._plan.estimate import Estimate
 from optaxext._plan.knapsack import Item, best_choices
+from optaxext._plan.lessons import Lessons
 from optaxext._plan.measures import Measures
 from optaxext._plan.prices import prices_of
 from optaxext._plan.search import Search
@@ -50,9 +51,10 @@ class Model:
     outline, fixed_bytes = Outline(64 * MIB, 4 * MIB), 100 * MIB
 
     def __init__(self, error):
-        self.error, self.compiled = error, []
+        self.error, self.compiled, self.estimated = error, [], set()
 
     def of(self, measures):
+        self.estimated.add(measures)
         tile = measures.tile_bytes or 64 * MIB
         held, seconds = {None: (400, 1.0), Keep.ALL_INPUTS: (40, 1.4), Keep.SOME_INPUTS: (15, 1.8)}[measures.remat]
         peak = held * MIB + 3 * max(tile, MIB)
@@ -72,9 +74,10 @@ class Model:
         kept = MIB * sum(map(int, priced.measures.kept_values))
         return self.fixed_bytes + math.ceil(self.error * self.of(priced.measures.base).peak_bytes) + kept
 
-    def plan(self, limit):
-        search = Search(self, self.peak, margin=0.05, reserve=0.05)
+    def plan(self, limit, lessons=None):
+        search = Search(self, self.peak, margin=0.05, reserve=0.05, lessons=lessons)
         chosen = search.plan(limit)
+        self.lessons = search.lessons
         return chosen, search.peaks[chosen.measures]
 
 
@@ -94,6 +97,24 @@ def test_a_true_estimate_needs_one_compile():
     model = Model(1.0)
     assert model.plan(200 * MIB)[0].measures.kept_values == ("10", "40")
     assert len(model.compiled) == 1
+
+
+def test_a_further_batch_finds_the_same_plan_with_fewer_estimates_and_one_compile():
+    first, second = Model(1.4), Model(1.4)
+    assert first.plan(200 * MIB) == second.plan(200 * MIB, first.lessons.scaled(1.0))
+    assert len(second.estimated) < len(first.estimated)
+    assert len(second.compiled) == 1 < len(first.compiled)
+
+
+def test_lessons_that_are_wrong_for_this_batch_cause_no_refusal():
+    first = Model(1.0)
+    expected = first.plan(200 * MIB)
+    nothing_fits = Lessons(least_bytes=dict.fromkeys(all_plans(Model.outline), math.inf))
+    assert Model(1.0).plan(200 * MIB, nothing_fits) == expected
+
+
+def all_plans(outline):
+    return [measures for series in all_series(outline, fuses_attention=True) for measures in series]
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ def test_a_refusal_comes_before_any_donation_and_names_a_limit_that_works():
     assert ox.describe_step(step, params, state, *args).peak_bytes == least
     assert compiler_peak(ox.train_step(loss, SGD, memory_limit=least), params, state, *args) <= least
     with pytest.raises(ox.MemoryLimitError) as error:
-        ox.train_step(loss, SGD, memory_limit=least - 1).lower(params, state, *args)
+        ox.train_step(loss, SGD, memory_limit=least - 1)(params, state, *args)
     assert error.value.least_bytes == least
 
 
