@@ -12,9 +12,8 @@ from collections.abc import Collection
 from optaxext._program.graph import Graph, Op, Value
 from optaxext._rewrite.xla.waiting import wait_op
 
-_SMOOTH = frozenset(
-    {"add", "add_any", "div", "erf", "erfc", "exp", "integer_pow", "logistic", "mul", "neg", "square", "sub", "tanh"}
-)
+_ARITHMETIC = {"add", "add_any", "div", "integer_pow", "mul", "neg", "one_minus_square", "square", "sub"}
+_SMOOTH = _ARITHMETIC | {"erf", "erfc", "exp", "logistic", "tanh"}
 _LEAST_BYTES = 2**18  # for less, the longer compile does not pay
 _MOST_OPS = 12  # in a row, or a residual stream would be computed again from its start
 

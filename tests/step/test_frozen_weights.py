@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from jax import lax
 
 import optaxext as ox
@@ -144,19 +143,6 @@ def test_a_base_that_the_optimizer_freezes_is_never_held_twice(kind, freezer):
     jax.tree.map(np.testing.assert_array_equal, new["base"], expected[0])
     for name, gradient in expected[1].items():
         np.testing.assert_allclose(new["adapters"][name], start[name] - 0.1 * gradient, atol=1e-6)
-
-
-@pytest.mark.slow
-def test_a_base_outside_an_nnx_optimizers_wrt_is_never_held_twice():
-    loss, adapters, base, x = problem("scanned", "bfloat16")
-
-    class Adapted(nnx.Module):
-        def __init__(self):
-            self.base, self.a, self.b = nnx.Param(base), nnx.LoRAParam(adapters["a"]), nnx.LoRAParam(adapters["b"])
-
-    module = Adapted()
-    step = ox.nnx.train_step(lambda own, x: loss({"a": own.a[...], "b": own.b[...]}, own.base[...], x))
-    assert_holds_few_matrices(ox.describe_step(step, module, nnx.Optimizer(module, SGD, wrt=nnx.LoRAParam), x))
 
 
 PLANS = {

@@ -80,8 +80,7 @@ def centred_loss(params, x):
 @pytest.mark.parametrize(
     ("loss", "rows", "limit", "tx", "words"),
     [
-        # Remat frees the room for two more layers' gradients.
-        (deep_loss, 2, 1.5, CLIPPED, ["Remat", "second backward pass"]),
+        (deep_loss, 24, 1.5, CLIPPED, ["Remat", "second backward pass"]),
         (centred_loss, 512, 8, SGD, ["Remat"]),
         (centred_loss, 512, 4.5, SGD, ["Nested remat"]),
     ],

@@ -12,6 +12,7 @@ from flax import nnx
 
 import optaxext as ox
 from tests.helpers import assert_close, assert_equal, random_tree
+from tests.step import test_frozen_weights as frozen
 from tests.step import test_keywords as keywords
 from tests.step.tools import LAYERS, WIDTH, adafactor, assert_all_in_backward, compare, weights
 
@@ -374,3 +375,16 @@ def test_its_loss_is_scaled_for_float16():
     for slope in (4.0, 2.0**-26):  # the first overflows, and the second is zero in float16
         step(model, optimizer, slope)
     assert (model.kernel[0, 0], ox.metrics(optimizer.opt_state)["loss_scale/scale"]) == (-(2.0**-26), 2**14)
+
+
+def test_a_base_outside_an_nnx_optimizers_wrt_is_never_held_twice():
+    loss, adapters, base, x = frozen.problem("scanned", "bfloat16")
+
+    class Adapted(nnx.Module):
+        def __init__(self):
+            self.base, self.a, self.b = nnx.Param(base), nnx.LoRAParam(adapters["a"]), nnx.LoRAParam(adapters["b"])
+
+    module = Adapted()
+    step = ox.nnx.train_step(lambda own, x: loss({"a": own.a[...], "b": own.b[...]}, own.base[...], x))
+    optimizer = nnx.Optimizer(module, frozen.SGD, wrt=nnx.LoRAParam)
+    frozen.assert_holds_few_matrices(ox.describe_step(step, module, optimizer, x))
