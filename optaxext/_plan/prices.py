@@ -6,18 +6,20 @@ choose the same plan.
 """
 
 import dataclasses
+import functools
 import math
-import os
+import timeit
 from typing import Any
+
+import numpy as np
 
 from optaxext._plan.accelerators import Published, published_figures
 from optaxext._program.work import Work
 
 _REACHED = 0.8  # of a published rate
 
-# Measured on two cores of an AMD EPYC. A CPU has no faster products in half precision. Its memory streams
+# Measured on two cores of an AMD EPYC with AVX-512. A CPU has no faster products in half precision. Its memory streams
 # much faster than `moved_bytes` says, but XLA:CPU stores more than `work.py` counts, so that rate fits whole steps.
-_CPU_CORES = 2
 _CPU = Work(
     half_flops=400e9,
     single_flops=440e9,
@@ -42,15 +44,13 @@ class Prices:
     Attributes:
         rates: How much of each kind of work it does in a second.
         fresh_bytes: How many bytes of temporaries it sets up in a second.
-        slowness: A factor for all times, which changes no choice. It is the only figure that may differ between hosts.
     """
 
     rates: Work
     fresh_bytes: float = math.inf
-    slowness: float = 1.0
 
     def seconds(self, work: Work, held_bytes: float = 0) -> float:
-        """The time of `work` that holds so many bytes of temporaries, without the `slowness`."""
+        """The time of `work` that holds so many bytes of temporaries."""
         working = sum(amount / rate for amount, rate in zip(work, self.rates, strict=True))
         return working + self.allocation_seconds(held_bytes)
 
@@ -61,13 +61,24 @@ class Prices:
 
 def prices_of(device: Any, are_weights_split: bool = False) -> Prices:
     if device.platform == "cpu":
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or _CPU_CORES
-        prices = Prices(_CPU, _CPU_FRESH_BYTES, _CPU_CORES / cores)
+        prices = Prices(_CPU, _CPU_FRESH_BYTES)
     else:
         prices = Prices(_accelerator_rates(published_figures(device)))
     if are_weights_split:
         return prices
     return dataclasses.replace(prices, rates=prices.rates._replace(gathered_bytes=math.inf))
+
+
+@functools.cache
+def cpu_slowness() -> float:
+    """Times a product, and returns how many times longer this machine takes than the CPU of the prices.
+
+    CPUs differ severalfold and publish no rates. Only a report may use this, since it varies between hosts and runs.
+    """
+    width = 1024
+    matrix = np.ones((width, width), np.float32)
+    seconds = min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=8))
+    return seconds * _CPU.single_flops / (2 * width**3)
 
 
 def _accelerator_rates(published: Published) -> Work:

@@ -136,10 +136,9 @@ class _Planner:
         peak = self._search.peaks[chosen.measures]
         if math.isinf(peak):  # the compiler refused it
             peak = max(self._estimates.fixed_bytes + chosen.nbytes, self._limit + 1)
-        seconds = chosen.seconds * self._estimates.prices.slowness
         sentences = tuple(self._sentences(chosen.measures))
         learned = _Learned(self._estimates.plain, self._search.lessons, self._sizes)
-        return Plan(chosen.measures, self._limit, int(peak), sentences, seconds, learned)
+        return Plan(chosen.measures, self._limit, int(peak), sentences, chosen.seconds, learned)
 
     def _peak(self, priced: Priced) -> float:
         expected = self._estimates.fixed_bytes + priced.nbytes

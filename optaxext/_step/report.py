@@ -12,6 +12,7 @@ import optax
 from optaxext._advice.mistakes import SetupWarning
 from optaxext._attention.fusion import AttentionSite
 from optaxext._plan.accelerators import has_bfloat16
+from optaxext._plan.prices import cpu_slowness
 from optaxext._program.costs import compiled_bytes
 from optaxext._step.advice import explained
 from optaxext._step.arguments import Adapter
@@ -22,7 +23,7 @@ from optaxext._step.pipeline import Outcome
 from optaxext._step.relocation import Relocation
 from optaxext._step.step import TrainStep
 from optaxext._step.tracing import Call
-from optaxext._step.whole_step import prices_for, step_seconds
+from optaxext._step.whole_step import step_seconds
 from optaxext._tree.paths import quote_paths
 from optaxext._tree.sizes import size_text
 
@@ -59,7 +60,7 @@ class StepReport:
         attention: Each place in the source that computes attention: `where` it is, its `kernel` and the `reason`. The
             kernel is "cudnn", "splash", "blocks", or None if it runs as written. Empty with `fuse_attention=False`.
         seconds: Our estimate of a step's time on its device, from the step's arithmetic and memory traffic and the
-            device's published speed. Nothing is run, so it is no timing.
+            device's published speed, or on a CPU that of one timed product. The step is not run, so it is no timing.
         frozen_bytes: The weights that do not train, such as LoRA's base. They may be in `params`, in a further argument
             or in the loss's closure.
         rows: The bytes that the summary lists, by their names there. They add up to `peak_bytes`.
@@ -211,10 +212,9 @@ def _report(step: TrainStep, call: Call) -> StepReport:
     compiled, outcome = traced.lower().compile(), Outcome.of(traced.jaxpr)
     rows, param_bytes, state_bytes = break_down(call, traced.jaxpr, compiled)
     temp_bytes = rows[TEMPORARIES]
-    if plan is None:
-        seconds = prices_for(call).slowness * step_seconds(traced.jaxpr, call, temp_bytes, outcome.backward_passes)
-    else:
-        seconds = plan.seconds
+    seconds = step_seconds(traced.jaxpr, call, temp_bytes, outcome.backward_passes) if plan is None else plan.seconds
+    if call.device.platform == "cpu":
+        seconds *= cpu_slowness()
 
     card = card_of(call.device)
     return StepReport(

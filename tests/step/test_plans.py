@@ -10,6 +10,7 @@ import pytest
 from jax import lax
 
 import optaxext as ox
+from optaxext._plan import prices
 from optaxext._plan.measures import Measures
 from optaxext._program import calls
 from optaxext._program.costs import product_flops
@@ -246,6 +247,19 @@ def test_the_estimate_of_time_follows_the_products():
         return report.seconds
 
     assert 1.7 < seconds(16384) / seconds(8192) < 2.01
+
+
+def test_the_estimate_of_time_follows_the_cpu_and_the_plan_does_not(monkeypatch, request):
+    def report(product_seconds):
+        monkeypatch.setattr(prices.timeit, "repeat", lambda *_, **__: [1.0, product_seconds])
+        prices.cpu_slowness.cache_clear()
+        layers, x = tower_shapes(4, 64), jax.ShapeDtypeStruct((8192, 64), jnp.float32)
+        return ox.describe_step(ox.train_step(tower_loss, SGD, memory_limit="24MiB"), layers, SGD.init(layers), x)
+
+    request.addfinalizer(prices.cpu_slowness.cache_clear)
+    fast, slow = report(0.01), report(0.03)
+    assert slow.seconds == pytest.approx(3 * fast.seconds)
+    assert slow.measures == fast.measures != ()
 
 
 @pytest.mark.slow
