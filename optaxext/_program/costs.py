@@ -39,9 +39,10 @@ def device_bytes(value: Value) -> int:
         return value.nbytes
     if value.aval.memory_space != jax.memory.Space.Device:
         return 0
-    return value.nbytes // (
-        auto_devices(value) * math.prod(explicit_shards(value, at) for at in range(len(value.shape)))
-    )
+    shards = auto_devices(value)
+    if not value.aval.sharding.mesh.empty:
+        shards *= math.prod(explicit_shards(value, at) for at in range(len(value.shape)))
+    return value.nbytes // shards
 
 
 def product_flops(op: Op) -> int:

@@ -108,8 +108,8 @@ class Call:
         """The device for which attention is fused, or None if it runs as written."""
         return (self.device or jax.local_devices()[0]) if self.options.fuse_attention else None
 
-    @property
-    def leaf_positions(self) -> dict[str, int]:
+    @functools.cached_property
+    def leaf_positions(self) -> Mapping[str, int]:
         """Where each trainable leaf is among the flat arguments, in their order."""
         places = [at for at, leaf in enumerate(jax.tree.leaves(self.params)) if is_trained(leaf)]
         nodes = Leaves.of(jax.tree.unflatten(jax.tree.structure(trainable(self.params)), places)).nodes
