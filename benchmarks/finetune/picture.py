@@ -11,11 +11,13 @@ def draw(recorded: Mapping[str, Any]) -> Figure:
     plan, results = recorded["plan"], recorded["contenders"]
     figure = Figure(figsize=(7.5, 3.9), layout="constrained")
     panel = figure.subplots()
+    leanest = min(own["net_bytes"] for own in results.values())  # its label has room on the left
     for name, own in results.items():
         point = own["net_bytes"] / 2**30, plan["length"] / own["seconds"]
         color = "C0" if name.startswith("optaxext") else "dimgray"
         panel.plot(*point, "o", color=color, markersize=8)
-        panel.annotate(name, point, (7, 0), textcoords="offset points", va="center", color=color, fontsize="small")
+        offset, align = ((-7, 0), "right") if own["net_bytes"] == leanest else ((7, 0), "left")
+        panel.annotate(name, point, offset, textcoords="offset points", ha=align, va="center", color=color, size=8.5)
     right, top = 1.25 * panel.get_xlim()[1], 1.1 * panel.get_ylim()[1]
     model = plan["model"].split("/")[-1]
     panel.set(xlim=(0, right), ylim=(0, top), xlabel="Net peak memory of the process, GiB", ylabel="Tokens a second")

@@ -33,7 +33,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     option("--answer-length", 48, "the most tokens in that answer", type=count, metavar="TOKENS")
     option("--memory-limit", "1.5GiB", 'what a step may use, weights included: a size, or "device"', metavar="SIZE")
     option("--length", 2048, "tokens a step", type=count)
-    option("--steps", 20, "steps in the whole run", type=count)
+    option("--steps", 10, "steps in the whole run", type=count)
     option("--rate", None, f"the peak rate (default: {FULL_RATE}, or {LORA_RATE} with --lora)", type=_positive(float))
     option("--clip", "global", "a global norm of 1, clip_by_history, or none", choices=["global", "history", "none"])
     held_out = "rows of text, or examples, to evaluate on (default: 2 rows, or a tenth of the examples, up to 32)"
