@@ -9,8 +9,10 @@ import dataclasses
 import functools
 import math
 import timeit
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import jax
 import numpy as np
 
 from optaxext._plan.accelerators import Published, published_figures
@@ -75,10 +77,15 @@ def cpu_slowness() -> float:
 
     CPUs differ severalfold and publish no rates. Only a report may use this, since it varies between hosts and runs.
     """
-    width = 1024
-    matrix = np.ones((width, width), np.float32)
-    seconds = min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=8))
-    return seconds * _CPU.single_flops / (2 * width**3)
+    with ThreadPoolExecutor(1) as pool:  # a new thread is outside the caller's mesh and trace
+        return _CPU.single_flops / pool.submit(_timed_flops).result()
+
+
+def _timed_flops() -> float:
+    width = 512  # so short a product often runs undisturbed, even on a busy machine
+    matrix = jax.device_put(np.ones((width, width), np.float32), jax.local_devices(backend="cpu")[0])
+    product = jax.jit(lambda own: own @ own.T)
+    return 2 * width**3 / min(timeit.repeat(lambda: product(matrix).block_until_ready(), number=1, repeat=40))
 
 
 def _accelerator_rates(published: Published) -> Work:
