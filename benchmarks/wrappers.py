@@ -1,23 +1,24 @@
 """The wrappers' steps in this tree and in another checkout, side by side.
 
-    python -m benchmarks.wrappers OTHER_CHECKOUT             # times, in about a minute and a half
+    python -m benchmarks.wrappers OTHER_CHECKOUT             # times, in about three minutes
     python -m benchmarks.wrappers OTHER_CHECKOUT --compiled  # the compiler's flops, bytes and temporaries
 
-Each tree runs in processes of its own, and the two take turns.
+Each tree runs in processes of its own, and the two take turns. The best round counts, since a busy moment can slow a
+step this short by half.
 """
 
 import argparse
 import json
 import os
 import pathlib
-import statistics
 import subprocess
 import sys
 import time
 from typing import Any
 
 HERE = pathlib.Path(__file__).resolve()
-LAYERS, WIDTH, STEPS = 4, 512, 24
+LAYERS, WIDTH = 4, 512
+TURNS, ROUNDS, STEPS = 4, 60, 24
 
 
 def cases() -> dict[str, tuple[Any, str]]:
@@ -65,13 +66,13 @@ def measure(tx: Any, dtype: str, *, is_timed: bool) -> dict[str, float]:
         costs, temporaries = compiled.cost_analysis(), compiled.memory_analysis().temp_size_in_bytes
         return {"flops": costs["flops"], "bytes": costs["bytes accessed"], "temporaries": temporaries}
     rounds = []
-    for _ in range(7):
+    for _ in range(ROUNDS):
         start = time.perf_counter()
         for _ in range(STEPS):
             params, state = compiled(params, state, grads)
         jax.block_until_ready(params)
         rounds.append(1e3 * (time.perf_counter() - start) / STEPS)
-    return {"ms": statistics.median(rounds)}
+    return {"ms": min(rounds)}
 
 
 def measured_in(tree: pathlib.Path, *, is_timed: bool) -> dict[str, dict[str, float]]:
@@ -93,7 +94,7 @@ def main() -> None:
         print(json.dumps({name: measure(*case, is_timed=is_timed) for name, case in cases().items()}))
         return
     theirs, ours = [], []
-    for _ in range(2 if is_timed else 1):
+    for _ in range(TURNS if is_timed else 1):
         theirs.append(measured_in(args.other.resolve(), is_timed=is_timed))
         ours.append(measured_in(HERE.parents[1], is_timed=is_timed))
     print(f"{'':42}{'other':>14}{'this':>14}{'ratio':>8}")
