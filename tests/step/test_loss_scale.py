@@ -258,13 +258,13 @@ def test_a_lora_that_must_be_sliced_or_tiled_gets_the_scaled_backward_pass():
 @pytest.mark.parametrize("in_backward", [False, True])
 def test_inside_a_window_an_overflow_costs_only_its_layer_that_window(in_backward):
     def loss_fn(params, slopes):
-        return sum(slopes[name] * jnp.sum(w.astype(jnp.float16), dtype=jnp.float32) for name, w in params.items())
+        return sum(linear(w, slopes[name]) for name, w in params.items())
 
-    tx = ox.accumulate(ox.dynamic_loss_scale(optax.sgd(1.0), 1024.0, skip="layer"), 2)
+    tx = ox.accumulate(ox.dynamic_loss_scale(SGD, 1024.0, skip="layer"), 2)
     params = {"overflows": jnp.zeros(4), "calm": jnp.zeros(4)}
     step, state = ox.train_step(loss_fn, tx, in_backward=in_backward), tx.init(params)
     for slope in (1.0, 1.0, 1e3, 1.0, 1.0, 1.0):  # 1e3 times the scale is past float16's largest number
         params, state, _ = step(params, state, {"overflows": slope, "calm": 1.0})
     assert params["overflows"].tolist() == [-2.0] * 4
     assert params["calm"].tolist() == [-3.0] * 4
-    assert ox.metrics(state)["loss_scale/scale"] == 512
+    assert scale_of(state) == 512
